@@ -1,0 +1,31 @@
+"""Record an RL run, then measure what its reward taught."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from reward_lens.errors import AuditWarning, InputError, VerificationError
+
+if TYPE_CHECKING:
+    from reward_lens import measure
+    from reward_lens.record import open_record
+    from reward_lens.tap import AuditCallback
+
+__all__ = [
+    "AuditCallback",
+    "AuditWarning",
+    "InputError",
+    "VerificationError",
+    "measure",
+    "open_record",
+]
+
+_HOMES = {"AuditCallback": "tap", "open_record": "record"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the command line starts quickly.
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

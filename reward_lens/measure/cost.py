@@ -1,0 +1,84 @@
+"""Cost: the KL that the updates spent, and the least that their movement needed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from reward_lens.measure.groups import Groups
+from reward_lens.measure.paired import Probe, read_probes
+from reward_lens.measure.run import NEIGHBOURS, Features, Run
+from reward_lens.measure.stats import UNKNOWN, Estimate, inverse_covariance, ratio_of_sums
+from reward_lens.record import RecordLike
+from reward_lens.result import Result, bullets
+
+
+@dataclass(frozen=True, repr=False)
+class Cost(Result):
+    """Means over the spans from one fresh batch to the next, in nats a rollout.
+
+    Attributes:
+        kl_step: ½ Var(δ), the KL between the policies at a span's two ends.
+        kl_min: ½ Δzᵀ C⁺ Δz, a lower bound on the KL of any step that moves the features this far.
+        share: Their ratio, the least share of the step that these features explain.
+    """
+
+    kl_step: Estimate
+    kl_min: Estimate
+    share: Estimate
+    spans: int
+    absent: str | None = None
+
+    def __str__(self) -> str:
+        text = (
+            f"A span spent {self.kl_step} nats of KL. These features explain at least "
+            f"{self.share} of that."
+        )
+        return bullets([f"No cost book. {self.absent}" if self.absent else text])
+
+
+def cost(record: RecordLike, features: Features = None) -> Cost:
+    """Compare the KL that the probed updates spent with the least that their movement needed."""
+    run = Run(record, features)
+    return cost_of(run, read_probes(run))
+
+
+def cost_of(run: Run, probes: Sequence[Probe]) -> Cost:
+    spans = [
+        probe
+        for probe in probes
+        if probe.flag is None and run.batch_at(probe.stop) - run.batch_at(probe.start) == 1
+    ]
+    if not spans:
+        return Cost(UNKNOWN, UNKNOWN, UNKNOWN, 0, "It needs probes on consecutive batches.")
+    spent, needed = np.array([_span_cost(run, probe) for probe in spans]).T
+    ones = np.ones(len(spans))
+    kl_step = ratio_of_sums(spent, ones)
+    if np.isnan(needed).any():
+        reason = "It needs two groups a batch, or four rollouts in a group."
+        return Cost(kl_step, UNKNOWN, UNKNOWN, len(spans), reason)
+    return Cost(kl_step, ratio_of_sums(needed, ones), ratio_of_sums(needed, spent), len(spans))
+
+
+def _span_cost(run: Run, probe: Probe) -> tuple[float, float]:
+    rows = slice(probe.first_row, probe.first_row + len(probe.delta))
+    labels = run.groups.index[rows]
+    groups = Groups(labels)
+    spent = np.sum(groups.centre(probe.log_ratio) ** 2) / (len(labels) - len(groups)) / 2
+
+    # Products of estimates from separate rollouts leave out the noise that a square would add.
+    if len(groups) == 1:
+        groups = Groups(np.arange(len(labels)) >= len(labels) // 2)
+    if groups.sizes.min() < 2:
+        return spent, np.nan
+    moves = groups.sum(probe.log_ratio[:, None] * groups.centre(run.values[rows]))
+    moves /= groups.sizes[:, None] - 1
+    total, count = moves.sum(0), len(moves)
+    square = (np.outer(total, total) - moves.T @ moves) / (count * (count - 1))
+
+    batch = run.batch_at(probe.stop)
+    ends = np.clip((batch - NEIGHBOURS, batch + NEIGHBOURS + 1), 0, len(run.steps))
+    first, last = run.batches.bounds[ends]
+    near = run.centred[run.groups.bounds[first] : run.groups.bounds[last]]
+    covariance = near.T @ near / (len(near) - (last - first))
+    return spent, np.sum(inverse_covariance(covariance) * square) / 2

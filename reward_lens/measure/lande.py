@@ -1,0 +1,148 @@
+"""Lande's slope: observed movement regressed on the movement that G·C⁺·S predicts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy import signal
+
+from reward_lens.measure.batch import BatchMeans
+from reward_lens.measure.forces import WARM_UP, Forces
+from reward_lens.measure.run import Run
+from reward_lens.measure.stats import UNKNOWN, Estimate, block_bootstrap, divide, running_total
+from reward_lens.result import Result, bullets
+
+FEWEST_SPANS = 6
+PERMUTATIONS = 199
+
+
+@dataclass(frozen=True, repr=False)
+class Lande(Result):
+    """The slope is 1 when G and the features' selection predict what happened.
+
+    Attributes:
+        slope: With selection passed through the optimiser's momentum filter.
+        raw_slope: With each span's own selection only.
+        null: The slope's mean and 95% range when the spans are paired at random. Steady selection
+            keeps it above 0, so `p_value` tests only whether the timing is predicted too.
+        independent: Whether G was measured apart from the movement. False at rung 0.
+        absent: Why there is no slope.
+    """
+
+    slope: Estimate
+    raw_slope: Estimate
+    null: Estimate
+    p_value: float
+    independent: bool
+    spans: int
+    absent: str | None = None
+    # Predicted and observed movement in units of each feature's spread, shape (2, spans, features).
+    _points: np.ndarray = field(default_factory=lambda: np.zeros((2, 0, 0)), compare=False)
+
+    @property
+    def points(self) -> np.ndarray:
+        return self._points
+
+    def __str__(self) -> str:
+        if self.absent:
+            text = f"No Lande slope. {self.absent}"
+        elif self.independent:
+            text = (
+                f"Lande's slope is {self.slope} over {self.spans} spans, where 1 means that "
+                f"selection predicts movement. Without the momentum filter it is {self.raw_slope}, "
+                f"and with the spans shuffled {self.null}."
+            )
+        else:
+            text = (
+                f"Lande's slope is {self.slope}. With no probes G is taken as C, so this is only "
+                "an effective learning rate and tests nothing."
+            )
+        return bullets([text])
+
+
+def paired_lande(forces: Forces) -> Lande:
+    run, updates = forces.run, forces.run.updates
+    kept = [
+        i
+        for i, (window, probe) in enumerate(zip(forces.windows, forces.probes, strict=True))
+        if window.independent and forces.settled[i] and probe.flag is None
+    ]
+    if len(kept) < FEWEST_SPANS:
+        reason = (
+            f"It needs {FEWEST_SPANS} unflagged probed spans, each with others apart from it to "
+            f"supply G, after an adaptive optimiser's first {WARM_UP} updates. This run has "
+            f"{len(kept)}. Train for longer, or set probe_every=1."
+        )
+        return _absent(reason, len(kept))
+    filtered = _momentum(_clipped_selection(run, forces.basis), run.config["optimizer"])
+    moved = running_total(updates.learning_rate[:, None] * filtered)
+    predicted = []
+    for i in kept:
+        span, window = (
+            updates.between(forces.probes[i].start, forces.probes[i].stop),
+            forces.windows[i],
+        )
+        predicted.append(window.metric @ window.inverse @ (moved[span.stop] - moved[span.start]))
+    return _fit(run, np.array(predicted), forces.predicted[kept], forces.observed[kept], True)
+
+
+def rung_0_prediction(run: Run) -> np.ndarray:
+    """ηS between each batch and the next, shape (batches − 1, features)."""
+    moved = running_total(run.updates.learning_rate[:, None] * _clipped_selection(run, run.centred))
+    return np.diff(moved[np.searchsorted(run.updates.steps, run.steps, "right")], axis=0)
+
+
+def batch_lande(run: Run, means: BatchMeans, predicted: np.ndarray) -> Lande:
+    if not len(run.updates):
+        return _absent("The record has no updates, so no step size is known.", 0)
+    if len(predicted) < FEWEST_SPANS:
+        return _absent(f"It needs {FEWEST_SPANS + 1} batches. Train for longer.", len(predicted))
+    observed = np.diff(means.mean, axis=0)
+    predicted = np.where(np.isnan(observed), 0, predicted)
+    return _fit(run, predicted, predicted, np.nan_to_num(observed), False)
+
+
+def _clipped_selection(run: Run, basis: np.ndarray) -> np.ndarray:
+    """Cov(a, f) for each update, times its gradient-norm clip factor."""
+    weights = run.updates.loss_weights(len(basis))
+    return run.updates.clip[:, None] * (weights @ (run.advantage[:, None] * basis))
+
+
+def _momentum(series: np.ndarray, optimizer: Mapping[str, Any]) -> np.ndarray:
+    """Pass a series of gradients through the optimiser's first-moment filter."""
+    decay = optimizer["momentum"]
+    summed = signal.lfilter([1.0], [1.0, -decay], series, axis=0)
+    if optimizer["name"] in ("Adam", "AdamW"):
+        return summed * (1 - decay) / (1 - decay ** np.arange(1, len(series) + 1))[:, None]
+    summed *= 1 - (optimizer.get("dampening", 0) if decay else 0)
+    return series + decay * summed if optimizer.get("nesterov") else summed
+
+
+def _fit(
+    run: Run, predicted: np.ndarray, raw: np.ndarray, observed: np.ndarray, independent: bool
+) -> Lande:
+    """Regress through the origin, with each feature scaled by its spread."""
+    predicted, raw, observed = (divide(x, run.spread) for x in (predicted, raw, observed))
+    if not predicted.any() or not raw.any():
+        return _absent("No feature was predicted to move.", len(observed))
+
+    def slope(x: np.ndarray) -> Estimate:
+        sums = np.column_stack([np.sum(x * observed, axis=1), np.sum(x * x, axis=1)])
+        return block_bootstrap(sums, lambda top, bottom: divide(top, bottom, np.nan))
+
+    fitted = slope(predicted)
+    rng = np.random.default_rng(0)
+    shuffled = [
+        np.vdot(predicted, observed[rng.permutation(len(observed))]) for _ in range(PERMUTATIONS)
+    ] / np.sum(predicted**2)
+    low, high = np.quantile(shuffled, (0.025, 0.975)).tolist()
+    null = Estimate(float(shuffled.mean()), float(shuffled.std()), low, high)
+    p_value = (1 + np.count_nonzero(shuffled >= fitted.value)) / (1 + PERMUTATIONS)
+    points = np.stack([predicted, observed])
+    return Lande(fitted, slope(raw), null, p_value, independent, len(observed), None, points)
+
+
+def _absent(reason: str, spans: int) -> Lande:
+    return Lande(UNKNOWN, UNKNOWN, UNKNOWN, math.nan, False, spans, reason)

@@ -1,0 +1,111 @@
+"""A verified record as arrays, in the form that every estimator reads."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from reward_lens.errors import InputError
+from reward_lens.measure.advantage import advantage_parts
+from reward_lens.measure.features import feature_values, numbers
+from reward_lens.measure.groups import Groups
+from reward_lens.measure.stats import divide, window_sum
+from reward_lens.measure.updates import Updates
+from reward_lens.record import Feature, RecordLike, open_record
+from reward_lens.record.rollout import check_features, reward_names
+from reward_lens.record.schema import REWARD, WEIGHT
+
+Features = Mapping[str, Feature] | None
+
+UNATTRIBUTED = "(unattributed)"
+NEIGHBOURS = 10
+
+
+class Run:
+    """Rows are rollouts and columns are features. A batch is all that was sampled at one step."""
+
+    def __init__(self, record: RecordLike, features: Features = None) -> None:
+        self.record = open_record(record)
+        self.config = self.record.config
+        self.rows = self.record.table("rollouts")
+        if not self.rows.num_rows:
+            raise InputError(f"The record at {self.record.path} has no rollouts yet. Train first.")
+        self.notes = list(self.record.notes)
+        self.groups = Groups(self.rows["group"].to_numpy())
+        step = self.rows["step"].to_numpy()
+        self.batches = Groups(step[self.groups.starts])  # runs of groups, not of rows
+        self.steps = step[self.groups.starts[self.batches.starts]]
+
+        columns = feature_values(self.rows, check_features(features))
+        self.names = list(columns)
+        self.values = np.column_stack(list(columns.values()))
+        self.centred = self.groups.centre(self.values)  # Φ
+        self.dof = self.groups.dof(self.values)
+        self.squares = self.groups.sum(self.centred**2)
+        self.spread = np.sqrt(divide(self.squares.sum(0), self.dof.sum(0)))
+
+        self.rewards = reward_names(self.rows.schema)
+        self.scores, self.weights = self._by_reward(REWARD), self._by_reward(WEIGHT)
+        self.advantage = numbers(self.rows["advantage"]).copy()
+        # TRL turns an infinite advantage into the largest float32.
+        infinite = np.isinf(self.scores).any(1) | ~(np.abs(self.advantage) < 1e30)
+        self._broken = self.groups.any(infinite)[self.groups.index]
+        if self._broken.any():
+            self.advantage[self._broken], self.scores[self._broken] = 0, np.nan
+            self.notes.append(
+                f"{self.groups.any(infinite).sum()} group(s) had an infinite reward, first at step "
+                f"{step[infinite][0]}, and count as selecting nothing."
+            )
+
+    @cached_property
+    def updates(self) -> Updates:
+        return Updates(self.record.updates)
+
+    @cached_property
+    def generations(self) -> Groups:
+        """The runs of rows that the trainer scored together."""
+        return Groups(self.rows["batch"].to_numpy())
+
+    @cached_property
+    def parts(self) -> dict[str, np.ndarray]:
+        """The advantage by reward function, and whatever of it they do not account for."""
+        known = ~np.isnan(self.weights).all(0)
+        matrix = self.split(self.scores[:, known], self.weights[:, known])
+        if self._broken.any():  # an infinite score can also void its whole batch
+            voided = self.generations.any(self._broken) & ~self.generations.any(self.advantage != 0)
+            matrix[voided[self.generations.index]] = 0
+        parts = dict(zip(np.array(self.rewards)[known].tolist(), matrix.T, strict=True))
+        rest = self.advantage - matrix.sum(1)
+        return parts | ({UNATTRIBUTED: rest} if np.abs(rest).max() > 1e-5 else {})
+
+    def split(self, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return advantage_parts(scores, weights, self.groups, self.generations, self.config)
+
+    @cached_property
+    def presence(self) -> np.ndarray:
+        """Each feature's share of the degrees of freedom near each batch: 1 if never missing."""
+        possible = window_sum(self.batches.sum(self.groups.sizes - 1), NEIGHBOURS)
+        return divide(window_sum(self.batches.sum(self.dof), NEIGHBOURS), possible[:, None])
+
+    def batch_at(self, step: int) -> int:
+        return int(np.searchsorted(self.steps, step))
+
+    def contributions(self, first_row: int, vectors: np.ndarray) -> np.ndarray:
+        """Each group's estimate of Cov(v, f), for rollouts that begin at `first_row`.
+
+        Args:
+            vectors: Shape (rollouts, vectors), over whole groups of one batch.
+
+        Returns:
+            Shape (groups, vectors, features). Its mean over groups is the estimate.
+        """
+        rows = slice(first_row, first_row + len(vectors))
+        groups = Groups(self.groups.index[rows])
+        sums = groups.sum(vectors[:, :, None] * self.centred[rows, None, :])
+        presence = self.presence[self.batches.index[self.groups.index[first_row]]]
+        return divide(sums, presence * np.mean(groups.sizes - 1))
+
+    def _by_reward(self, prefix: str) -> np.ndarray:
+        columns: list[pa.ChunkedArray] = [self.rows[prefix + name] for name in self.rewards]
+        return np.array([numbers(c) for c in columns]).reshape(-1, self.rows.num_rows).T

@@ -1,0 +1,115 @@
+"""Intervals, pooling over neighbours and the block bootstrap."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from reward_lens.result import Result
+
+BOOTSTRAP_DRAWS = 2000
+
+
+@dataclass(frozen=True, repr=False)
+class Estimate(Result):
+    """A value with its standard error and 95% interval. With too little data both are infinite."""
+
+    value: float
+    stderr: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, value: float, variance: float, dof: float = math.inf) -> "Estimate":
+        """Student's interval."""
+        if not (dof > 0 and math.isfinite(variance)):
+            return cls(float(value), math.inf, -math.inf, math.inf)
+        stderr = math.sqrt(max(variance, 0.0))
+        reach = t_quantile(0.975, dof) * stderr
+        return cls(float(value), stderr, float(value - reach), float(value + reach))
+
+    def excludes_zero(self, among: int = 1) -> bool:
+        """Whether it differs from 0 when `among` such questions share one 5% false-alarm rate."""
+        widening = special.ndtri(1 - 0.025 / among) / special.ndtri(0.975)
+        return bool(abs(self.value) > widening * (self.high - self.low) / 2)
+
+    def __str__(self) -> str:
+        if math.isnan(self.value):
+            return "not measured"
+        if self.value == self.low == self.high == 0:
+            return "0"
+        # Enough digits to tell the interval's ends apart.
+        width = self.high - self.low
+        sharpness = abs(self.value) / width if 0 < width < math.inf else 0
+        digits = min(8, max(3, 2 + int(math.log10(sharpness or 1))))
+        return f"{self.value:+.{digits}g} [{self.low:+.{digits}g}, {self.high:+.{digits}g}]"
+
+
+ZERO = Estimate(0.0, 0.0, 0.0, 0.0)
+UNKNOWN = Estimate(math.nan, math.inf, -math.inf, math.inf)
+
+
+def t_quantile(p: float, dof: float) -> float:
+    return float(special.stdtrit(min(dof, 1e9), p))
+
+
+def divide(top: np.ndarray, bottom: np.ndarray | float, otherwise: float = 0.0) -> np.ndarray:
+    top, bottom = np.broadcast_arrays(top, bottom)
+    return np.divide(top, bottom, out=np.full(top.shape, otherwise), where=bottom != 0)
+
+
+def rms(values: np.ndarray) -> float:
+    return math.sqrt(np.mean(values**2)) if len(values) else 0.0
+
+
+def window_sum(values: np.ndarray, reach: int) -> np.ndarray:
+    """For each index along axis 0, the sum over its neighbours within `reach`, and itself."""
+    totals = running_total(values)
+    index = np.arange(len(values))
+    return totals[np.minimum(index + reach + 1, len(values))] - totals[np.maximum(index - reach, 0)]
+
+
+def running_total(values: np.ndarray) -> np.ndarray:
+    """Cumulative sums along axis 0 that start from 0, so that differences give any range's sum."""
+    return np.concatenate([np.zeros((1, *values.shape[1:])), np.cumsum(values, axis=0)])
+
+
+def satterthwaite(variances: np.ndarray, dofs: np.ndarray | float) -> float:
+    """Degrees of freedom of a sum of independent variance estimates."""
+    if not (total := variances.sum()) or not math.isfinite(total):
+        return math.inf
+    return float(1 / divide((variances / total) ** 2, dofs).sum())
+
+
+def ratio_of_sums(tops: np.ndarray, bottoms: np.ndarray) -> Estimate:
+    """Σ tops / Σ bottoms over independent units, such as groups."""
+    units = np.count_nonzero(bottoms)
+    if not units:
+        return UNKNOWN
+    value = tops.sum() / bottoms.sum()
+    scatter = np.sum((tops - value * bottoms) ** 2) / bottoms.sum() ** 2
+    return Estimate.of(value, scatter * units / max(units - 1, 1), units - 1)
+
+
+def block_bootstrap(series: np.ndarray, statistic: Callable[..., np.ndarray]) -> Estimate:
+    """A statistic of column sums, with the spread it has when blocks of steps are resampled.
+
+    Args:
+        series: Shape (steps, columns). Blocks of about √steps keep neighbouring steps together.
+        statistic: Takes each column's sum, as an array over draws.
+    """
+    count = min(len(series), max(8, min(math.isqrt(len(series)), 200)))
+    sums = np.add.reduceat(series, np.arange(count) * len(series) // count)
+    picks = np.random.default_rng(0).multinomial(count, [1 / count] * count, BOOTSTRAP_DRAWS)
+    draws = statistic(*(picks @ sums).T)
+    value = float(statistic(*sums.sum(0)[:, None])[0])
+    return Estimate.of(value, np.nanvar(draws) * count / max(count - 1, 1), count - 1)
+
+
+def inverse_covariance(covariance: np.ndarray) -> np.ndarray:
+    """C⁺, taken on the correlations so that it does not depend on the features' units."""
+    scale = divide(np.ones(1), np.sqrt(np.maximum(np.diagonal(covariance, 0, -2, -1), 0)))
+    outer = scale[..., :, None] * scale[..., None, :]
+    return np.linalg.pinv(covariance * outer, rcond=1e-8, hermitian=True) * outer

@@ -1,0 +1,99 @@
+"""The hooked backward pass: every rollout's score s_a = ∇θ log π(y_a), with no weight gradients."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from reward_lens.probe.layers import Rule, rule_for
+from reward_lens.probe.sketch import Sketch
+from reward_lens.probe.weights import Tensors
+
+
+class Chunk(NamedTuple):
+    """Some rollouts, and a forward pass giving an output and ∂ Σ log π / ∂ output."""
+
+    rows: slice
+    forward: Callable[[], tuple[Tensor, Tensor]]
+
+
+@dataclass
+class Scores:
+    along: Tensor  # s_a · direction, shape (rollouts,)
+    sketched: list[Tensor]  # for each sketch, shape (rollouts, coordinates)
+    covered: set[str]  # the parameters whose scores these hold
+
+
+def score(
+    model: nn.Module,
+    parameters: Tensors,
+    chunks: Sequence[Chunk],
+    direction: Tensors | None = None,
+    sketches: Sequence[Sketch] = (),
+) -> Scores:
+    """Score the rollouts in `chunks`, with dropout off, leaving the model as it was."""
+    rollouts = chunks[-1].rows.stop
+    scores = Scores(
+        torch.zeros(rollouts, dtype=torch.float64),
+        [torch.zeros(rollouts, sketch.size) for sketch in sketches],
+        set(),
+    )
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    layers = [
+        (module, rule)
+        for module in model.modules()
+        if any(id(p) in names for p in module.parameters(recurse=False))
+        and (rule := rule_for(module))
+    ]
+    missed: set[str] = set()
+    # Asking only for this scalar's gradient visits every layer's output and no weight.
+    anchor = torch.zeros((), requires_grad=True)
+
+    def collect(module: nn.Module, rule: Rule, rows: slice, x: Tensor, g: Tensor) -> None:
+        count = rows.stop - rows.start
+        g = g.reshape(count, -1, g.shape[-1])
+        for attribute, part in rule(module, x.reshape(count, g.shape[1], -1), g):
+            if (name := names.get(id(getattr(module, attribute)))) is None:
+                continue
+            scores.covered.add(name)
+            if direction is not None:
+                scores.along[rows] += part.along(direction[name].to(g.device)).cpu()
+            for sketch, matrix in zip(sketches, scores.sketched, strict=True):
+                block = sketch.blocks[name]
+                matrix[rows, block.place] += part.sketch(block).cpu()
+
+    def attach(rule: Rule, rows: slice, module: nn.Module, args: Any, output: Any) -> Any:
+        # A layer that sees the rollouts mixed together, as an expert does, cannot tell them apart.
+        if not (args and isinstance(output, Tensor) and len(output) == rows.stop - rows.start):
+            missed.update(names.get(id(p), "") for p in module.parameters(recurse=False))
+            return None
+        output = output + anchor.to(output.device)
+        output.register_hook(partial(collect, module, rule, rows, args[0].detach()))
+        return output
+
+    with _evaluating(model), torch.enable_grad():
+        for rows, forward in chunks:
+            with ExitStack() as hooks:
+                for module, rule in layers:
+                    hooks.enter_context(module.register_forward_hook(partial(attach, rule, rows)))
+                output, gradient = forward()
+            if layers:
+                torch.autograd.grad(output, anchor, gradient, allow_unused=True)
+    scores.covered -= missed
+    return scores
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        for module, _ in modes:
+            module.training = False
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode

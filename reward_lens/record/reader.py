@@ -1,0 +1,193 @@
+"""Open a record and read its tables."""
+
+import json
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from reward_lens.errors import InputError, VerificationError
+from reward_lens.record import ledger, verification
+from reward_lens.record.rollout import with_data_columns
+from reward_lens.record.schema import FORMAT, LEDGER, MANIFEST, SCHEMAS, VERSION
+from reward_lens.record.verification import Checked, Verification
+
+
+class Record:
+    """A record as it stood when it was opened. Open it again to see later steps.
+
+    Its tables hold the live branch only, and reading one fails if any stored row differs from the
+    ledger. `verify()` says what differs.
+    """
+
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self.path = Path(path)
+        _check_manifest(self.path)
+        content = (self.path / LEDGER).read_bytes() if (self.path / LEDGER).exists() else None
+        missing = ledger.Ledger([], 0, f"The ledger, {LEDGER}, is missing.")
+        self._ledger = missing if content is None else ledger.parse(content)
+        self._ledger_size = len(content or b"")
+        self._live = ledger.lineage(self.entries)
+
+    def __repr__(self) -> str:
+        return f"Record({str(self.path)!r}, head={self.head})"
+
+    @property
+    def head(self) -> str:
+        """The chain's last hash, as hex."""
+        return self._ledger.head
+
+    @property
+    def entries(self) -> list[ledger.Entry]:
+        """Every ledger entry, abandoned branches included."""
+        return self._ledger.entries
+
+    def events(self, kind: str) -> list[dict[str, Any]]:
+        """The cores of the live branch's entries of one kind."""
+        cores = (self.entries[position].core for position in self._live)
+        return [core for core in cores if core["kind"] == kind]
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The trainer's settings, as of the latest start."""
+        starts = self.events("start")
+        return starts[-1]["config"] if starts else {}
+
+    @cached_property
+    def rollouts(self) -> pa.Table:
+        return with_data_columns(self.table("rollouts"))
+
+    @cached_property
+    def updates(self) -> pa.Table:
+        return self.table("updates")
+
+    @cached_property
+    def probes(self) -> pa.Table:
+        return self.table("probes")
+
+    def table(self, name: str) -> pa.Table:
+        """The live branch's rows of one table, as stored."""
+        self.require_intact()
+        stored = self._checked[name].parts
+        if not any(part.num_rows for part in stored):
+            return SCHEMAS[name].empty_table()
+        rows = pa.concat_tables(stored, promote_options="permissive")
+        if len(self._live) == len(self.entries):
+            return rows
+        counts = [core["rows"] if core.get("table") == name else 0 for _, core in self.entries]
+        return rows.filter(np.repeat(np.isin(np.arange(len(counts)), self._live), counts))
+
+    def require_intact(self) -> None:
+        if self._problems:
+            raise VerificationError(
+                f"The record at {self.path} does not verify. {' '.join(self._problems)} "
+                "Restore it from a copy."
+            )
+
+    def verify(
+        self, head: str | None = None, checkpoint: str | PathLike[str] | None = None
+    ) -> Verification:
+        """Read the record from disk again and check it.
+
+        Args:
+            head: A head logged during or after the run. It exposes a cut-off tail or a rewrite,
+                which the chain alone cannot.
+            checkpoint: A checkpoint folder, whose saved head and weights are checked too.
+        """
+        record = Record(self.path)
+        problems, notes = list(record._problems), []
+        if head is not None:
+            head = head.strip().lower()
+            problems += verification.check_head(record.entries, head)
+            if not problems and head != record.head:
+                notes.append("The ledger goes on past the given head, which vouches for no more.")
+        if checkpoint is not None:
+            problems += verification.check_checkpoint(record.entries, Path(checkpoint))
+        if not record._problems:
+            notes += record.notes
+        return Verification(
+            not problems, record.head, len(record.entries), tuple(problems), tuple(notes)
+        )
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What a reader should know about the log: faults, resumes and outside changes."""
+        notes = verification.outside_changes(self.updates)
+        notes += [
+            f"The audit's {fault['part']} failed at step {fault['step']} ({fault['error']})."
+            for fault in self.events("fault")
+        ]
+        live = set(self._live)
+        abandoned = sum(
+            core["rows"]
+            for position, (_, core) in enumerate(self.entries)
+            if position not in live and core.get("table") == "updates"
+        )
+        if abandoned:
+            notes.append(f"{abandoned} update(s) were abandoned by a resume and are not counted.")
+        if not self.entries or self.entries[-1].core["kind"] != "end":
+            notes.append("The run has not ended: it is still going, or it was interrupted.")
+        return notes
+
+    @cached_property
+    def _checked(self) -> dict[str, Checked]:
+        cores: dict[str, list[dict[str, Any]]] = {name: [] for name in SCHEMAS}
+        for _, core in self.entries:
+            if core.get("table") in cores:
+                cores[core["table"]].append(core)
+        return {name: verification.check_table(self.path / name, cores[name]) for name in cores}
+
+    @cached_property
+    def _problems(self) -> list[str]:
+        if self._ledger.problem:
+            return [self._ledger.problem]
+        problems = [table.problem for table in self._checked.values() if table.problem]
+        # Rows past our copy of the ledger are expected if a writer has since extended it.
+        if not problems and (self.path / LEDGER).stat().st_size == self._ledger_size:
+            step = self.entries[-1].core["step"] if self.entries else 0
+            problems += [
+                f"The {name} hold {table.surplus} row(s) past the ledger's end at step {step}."
+                for name, table in self._checked.items()
+                if table.surplus
+            ]
+        return problems
+
+
+RecordLike = Record | str | PathLike[str]
+
+
+def open_record(path: RecordLike) -> Record:
+    """Open the record in the folder `path`. A record that is already open is returned as it is."""
+    if isinstance(path, Record):
+        return path
+    if not isinstance(path, str | PathLike):
+        raise InputError(
+            f"Expected a record or its path, not a {type(path).__name__}. "
+            "From a callback, pass audit.record."
+        )
+    return Record(path)
+
+
+def _check_manifest(path: Path) -> None:
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        is_ours, found = manifest["format"] == FORMAT, manifest["version"]
+    except (OSError, ValueError, KeyError, TypeError):
+        is_ours = False
+    if not is_ours:
+        inside = sorted(file.parent for file in path.glob(f"*/{MANIFEST}"))
+        cause = f"it has no readable {MANIFEST}" if path.exists() else "it does not exist"
+        remedy = (
+            f"Did you mean {' or '.join(map(str, inside))}?"
+            if inside
+            else "Name the folder that AuditCallback wrote, by default <output_dir>/audit."
+        )
+        raise InputError(f"{path} is not a record: {cause}. {remedy}")
+    if found != VERSION:
+        raise InputError(
+            f"The record at {path} has format version {found!r}, and this reward-lens reads "
+            f"version {VERSION}. Upgrade reward-lens."
+        )

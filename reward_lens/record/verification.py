@@ -1,0 +1,119 @@
+"""Check stored rows against the ledger, and the ledger against a head kept elsewhere."""
+
+import json
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from reward_lens.errors import InputError
+from reward_lens.record import parts
+from reward_lens.record.digest import row_digests, weight_file_digests
+from reward_lens.record.ledger import Entry
+from reward_lens.record.schema import ANCHOR
+from reward_lens.result import Result, bullets, sections
+
+
+@dataclass(frozen=True, repr=False)
+class Verification(Result):
+    """`problems` are differences from the ledger. `notes` are facts about a log that may be whole."""
+
+    ok: bool
+    head: str
+    entries: int
+    problems: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        state = "verifies" if self.ok else "DOES NOT VERIFY"
+        title = f"The record {state}: {self.entries:,} entries, head {self.head}"
+        return sections(title, bullets(self.problems), bullets(self.notes))
+
+
+class Checked(NamedTuple):
+    """A table's parts, cut to the rows that the ledger covers, and what is wrong with them."""
+
+    parts: list[pa.Table]
+    problem: str | None
+    surplus: int = 0
+
+
+def check_table(folder: Path, cores: list[dict[str, Any]]) -> Checked:
+    """Read the table in `folder` and compare it with its ledger entries, in order."""
+    tables: list[pa.Table] = []
+    altered: list[int] = []
+    done = surplus = 0
+    for path in parts.list_parts(folder):
+        try:
+            part = parts.read_part(path)
+            stop, covered = done, 0
+            while stop < len(cores) and covered < part.rows.num_rows:
+                covered += cores[stop]["rows"]
+                stop += 1
+            tables.append(part.rows.slice(0, covered))
+            altered += _altered_steps(tables[-1], cores[done:stop])
+        except (pa.ArrowException, OSError, ValueError, TypeError):
+            break
+        surplus += max(0, part.rows.num_rows - covered - part.last_batch)
+        done = stop
+    if altered:
+        later = f" So do {len(altered) - 1} later entries." if altered[1:] else ""
+        problem = f"The {folder.name} of step {altered[0]} differ from the ledger.{later}"
+    elif done < len(cores):
+        problem = f"The {folder.name} from step {cores[done]['step']} on are missing or unreadable."
+    else:
+        problem = None
+    return Checked(tables, problem, surplus)
+
+
+def _altered_steps(table: pa.Table, cores: list[dict[str, Any]]) -> list[int]:
+    if not cores:
+        return []
+    (batch,) = table.combine_chunks().to_batches()
+    ends = accumulate((core["rows"] for core in cores), initial=0)
+    digests = row_digests(batch, [min(end, batch.num_rows) for end in ends])
+    return [c["step"] for c, digest in zip(cores, digests, strict=True) if digest != c["sha256"]]
+
+
+def check_head(entries: list[Entry], head: str) -> list[str]:
+    if any(entry.hash == head for entry in entries):
+        return []
+    step = entries[-1].core["step"] if entries else 0
+    return [
+        f"The head {head} is not in the ledger, which ends at step {step}: "
+        "its tail was cut off, it was rewritten, or the head is another run's."
+    ]
+
+
+def check_checkpoint(entries: list[Entry], checkpoint: Path) -> list[str]:
+    try:
+        head = str(json.loads((checkpoint / ANCHOR).read_bytes())["head"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{checkpoint} has no readable {ANCHOR}. "
+            "Name a checkpoint folder that was saved with the audit attached."
+        ) from None
+    core = next((entry.core for entry in entries if entry.hash == head), None)
+    if core and core.get("files") != weight_file_digests(checkpoint):
+        return [f"The weights in {checkpoint} are not those saved at step {core['step']}."]
+    return check_head(entries, head)
+
+
+def outside_changes(updates: pa.Table) -> list[str]:
+    """Report weights that differ between the end of one update and the start of the next."""
+    steps, before, after = (
+        updates[name].to_pylist() for name in ("step", "weights_before", "weights_after")
+    )
+    changed = [
+        step
+        for step, ended, began in zip(steps, after, before[1:], strict=False)
+        if ended and began and ended != began
+    ]
+    if not changed:
+        return []
+    return [
+        f"The weights changed outside the optimiser {len(changed)} time(s), "
+        f"first after step {changed[0]}."
+    ]

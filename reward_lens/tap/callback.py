@@ -1,0 +1,73 @@
+"""`AuditCallback`: the one line that users add to a trainer."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from reward_lens.errors import InputError
+from reward_lens.record import Feature, Record
+from reward_lens.record.rollout import check_features
+from reward_lens.tap.options import Options
+from reward_lens.tap.schedule import Every, check_every
+
+
+class AuditCallback:
+    """Record a training run without changing it.
+
+    Args:
+        path: The record's folder. By default `<output_dir>/audit`.
+        features: Functions from a rollout to a number, evaluated and stored as the run goes.
+            They can also be given later, to any analysis.
+        probe_every: Probe the updates that follow every n-th fresh batch. 0 never does.
+        digest_every: Digest the gradient and weights of every n-th update. 0 never does.
+    """
+
+    def __init__(
+        self,
+        path: str | PathLike[str] | None = None,
+        features: Mapping[str, Feature] | None = None,
+        probe_every: Every = "auto",
+        digest_every: Every = "auto",
+    ) -> None:
+        check_every("probe_every", probe_every)
+        check_every("digest_every", digest_every)
+        folder = None if path is None else Path(path).expanduser().absolute()
+        self._options = Options(folder, check_features(features), probe_every, digest_every)
+        self._tap: Any = None
+
+    @property
+    def record(self) -> Record:
+        """The record as it stands now."""
+        if self._tap is None:
+            raise InputError("There is no record yet. Give this callback to a trainer and train.")
+        return Record(self._tap.session.writer.path)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        from reward_lens.tap.trl import TrlTap
+
+        if self._tap is not None:
+            self._tap.detach()
+        self._tap = TrlTap(_calling_trainer(state), self._options)
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        # transformers calls every `on_*` event, and adds new ones from time to time.
+        if not name.startswith("on_"):
+            raise AttributeError(f"AuditCallback has no attribute {name!r}")
+
+        def forward(*args: Any, **kwargs: Any) -> None:
+            if handler := getattr(self._tap, name, None):
+                handler()
+
+        return forward
+
+
+def _calling_trainer(state: Any) -> Any:
+    """Callbacks are not given their trainer, but it is on the stack."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        caller = frame.f_locals.get("self")
+        if getattr(caller, "state", None) is state and hasattr(caller, "callback_handler"):
+            return caller
+    raise InputError("AuditCallback found no trainer. Pass it as GRPOTrainer(callbacks=[...]).")

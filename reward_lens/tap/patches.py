@@ -1,0 +1,24 @@
+"""Wrap methods of one instance, and take the wrappers off again."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], None]] = []
+
+    def around(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Make `owner.name(...)` call `wrapper(original, ...)`."""
+        own = vars(owner)
+        self._undo.append(
+            partial(setattr, owner, name, own[name])
+            if name in own
+            else partial(delattr, owner, name)
+        )
+        setattr(owner, name, partial(wrapper, getattr(owner, name)))
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()

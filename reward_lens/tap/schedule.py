@@ -1,0 +1,32 @@
+"""Which updates are probed and digested. Both depend on the configuration alone."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from reward_lens.errors import InputError
+
+Every = int | Literal["auto"]
+
+FEWEST_PROBES = 10
+BATCHES_PER_PROBE = 48
+DIGESTED_BYTES_PER_UPDATE = 16 * 2**20
+
+
+def check_every(name: str, every: object) -> None:
+    if every != "auto" and (type(every) is not int or every < 0):
+        raise InputError(f'{name} is {every!r}. Use "auto", 0 for never, or a stride such as 1.')
+
+
+def probed_spans(every: Every, batches: int) -> set[int] | range:
+    """The fresh batches that open a probed span. A span ends at the next fresh batch."""
+    spans = batches - 1
+    if every == "auto":
+        count = min(spans, max(FEWEST_PROBES, math.ceil(spans / BATCHES_PER_PROBE)))
+        return set(np.linspace(0, spans - 1, max(count, 0)).round().astype(int).tolist())
+    return range(0, spans, every) if every else range(0)
+
+
+def digest_stride(every: Every, trainable_bytes: int) -> int:
+    return math.ceil(trainable_bytes / DIGESTED_BYTES_PER_UPDATE) if every == "auto" else every

@@ -1,0 +1,148 @@
+"""One stretch of training written to one record, with the audit's own faults contained."""
+
+import json
+import logging
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from reward_lens.errors import AuditWarning, InputError
+from reward_lens.record import Feature, Record, Writer
+from reward_lens.record.digest import weight_file_digests
+from reward_lens.record.rollout import each_rollout, evaluate
+from reward_lens.record.schema import ANCHOR, FEATURE, MANIFEST, SCHEMAS
+from reward_lens.record.writer import is_free
+from reward_lens.result import plain, printable
+
+logger = logging.getLogger("reward_lens")
+
+
+def warn(message: str) -> None:
+    try:
+        warnings.warn(printable(message), AuditWarning, stacklevel=2)
+    except AuditWarning:  # a filter that turns warnings into errors must not end the run
+        logger.warning(printable(message))
+
+
+class Session:
+    """Opens the record for a run that starts at `step`, with weights whose digest is `weights`.
+
+    A run that starts from a checkpoint of the record continues its chain. Any other run gets a new
+    record: at `path`, or at `path-2` and so on if `path` is the default and is taken.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        is_default: bool,
+        features: Mapping[str, Feature],
+        step: int,
+        weights: str,
+        config: dict[str, Any],
+    ) -> None:
+        self.features, self.step = features, step
+        self.recording = True
+        self.rows = self.groups = self.batches = 0
+        self._faults: set[str] = set()
+        places = _places(path, is_default)
+        found = _find_checkpoint(places, step, weights) if step else None
+        self.writer = Writer(found[0].path if found else places[-1], resume=found is not None)
+        parent = {"parent": found[1]} if found else {}
+        self.writer.note("start", step, weights=weights, config=plain(config), **parent)
+        if found:
+            self._continue_numbering()
+        elif len(places) > 1:
+            warn(f"{path} holds an earlier run, so this one is recorded in {self.writer.path}.")
+
+    @contextmanager
+    def guard(self, part: str, essential: bool = False) -> Iterator[None]:
+        """Contain a fault: warn once, mark the record and let training go on.
+
+        After an essential part fails nothing more is recorded, so that the record has no holes.
+        """
+        try:
+            yield
+        except Exception as error:
+            self.fault(part, error, essential)
+
+    def fault(self, part: str, error: Exception, essential: bool = False) -> None:
+        if part not in self._faults:
+            self._faults.add(part)
+            outcome = "The record ends here" if essential else "Recording goes on"
+            warn(
+                f"The audit's {part} failed at step {self.step}: {type(error).__name__}: "
+                f"{str(error).rstrip('.')}. {outcome}, and training is unaffected."
+            )
+            with suppress(OSError, ValueError):
+                # The message may hold paths or credentials, so only its type is stored.
+                cause = type(error.__cause__ or error).__name__
+                self.writer.note("fault", self.step, part=part, error=cause, stopped=essential)
+        if essential:
+            self.recording = False
+
+    def add_rollouts(self, rows: pa.RecordBatch, groups: int) -> None:
+        for name, feature in self.features.items():
+            values = []
+            for rollout in each_rollout(rows):
+                try:
+                    values.append(evaluate(name, feature, rollout))
+                except InputError as error:
+                    values.append(math.nan)
+                    self.fault(f"feature {name!r}", error)
+            rows = rows.append_column(FEATURE + name, pa.array(values, pa.float64()))
+        self.writer.append("rollouts", self.step, rows)
+        self.rows += rows.num_rows
+        self.groups += groups
+        self.batches += 1
+
+    def add_row(self, table: str, row: dict[str, Any]) -> None:
+        self.writer.append(table, row["step"], pa.RecordBatch.from_pylist([row], SCHEMAS[table]))
+
+    def anchor(self, checkpoint: Path) -> None:
+        """Bind a saved checkpoint's files to the chain, and leave the head beside them."""
+        self.writer.note("checkpoint", self.step, files=weight_file_digests(checkpoint))
+        self.writer.sync()
+        anchor = {"step": self.step, "head": self.writer.head}
+        (checkpoint / ANCHOR).write_text(json.dumps(anchor) + "\n")
+
+    def close(self) -> None:
+        self.recording = False
+        with self.guard("closing of the record"):
+            self.writer.close()
+
+    def _continue_numbering(self) -> None:
+        rollouts = Record(self.writer.path).table("rollouts")
+        self.rows = rollouts.num_rows
+        if self.rows:
+            self.groups = rollouts["group"][-1].as_py() + 1
+            self.batches = rollouts["batch"][-1].as_py() + 1
+
+
+def _places(path: Path, is_default: bool) -> list[Path]:
+    """Where this run's record could be: the paths in use, then the one for a new record."""
+    places = [path]
+    for number in count(2):
+        if not is_default or is_free(places[-1]):
+            break
+        places.append(path.with_name(f"{path.name}-{number}"))
+    return places
+
+
+def _find_checkpoint(places: list[Path], step: int, weights: str) -> tuple[Record, str] | None:
+    """The latest record that saved these weights at this step, and the hash of that entry."""
+    wanted = {"kind": "weights", "step": step, "weights": weights}
+    for place in reversed(places):
+        if not (place / MANIFEST).exists():
+            continue
+        record = Record(place)
+        entry = next((entry for entry in reversed(record.entries) if entry.core == wanted), None)
+        if entry:
+            record.require_intact()
+            return record, entry.hash
+    return None

@@ -1,0 +1,98 @@
+"""Split a micro-batch's loss by running TRL's own loss again with parts of it switched off."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_NO_REGULARISERS = {"beta": 0.0, "_entropy_bonus_enabled": False}
+_NO_CLIPPING = {
+    "epsilon_low": math.inf,
+    "epsilon_high": math.inf,
+    "top_entropy_quantile": 1.0,
+    "off_policy_mask_threshold": None,
+}
+
+
+class _Overlay:
+    """Reads like `base` except for `changes`. Writes stay here."""
+
+    def __init__(self, base: Any, **changes: Any) -> None:
+        vars(self).update(changes, _base=base)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._base, name)
+
+
+def _same(value: Any, **_: Any) -> Any:
+    return value
+
+
+class LossParts:
+    """Made just before the trainer computes a loss, as that may move its entropy coefficient.
+
+    It runs the loss of TRL's class, never a subclass's. A term that a subclass adds is therefore
+    left unexplained, and the closure test reports it.
+    """
+
+    def __init__(self, trainer: Any, inputs: dict[str, Any]) -> None:
+        self.inputs = inputs
+        self._loss = next(
+            vars(kind)["_compute_loss"]
+            for kind in type(trainer).__mro__
+            if kind.__module__.startswith("trl.") and "_compute_loss" in vars(kind)
+        )
+        adaptive = trainer.use_adaptive_entropy
+        resting = adaptive and trainer._last_world_entropy > trainer.args.entropy_target
+        self.entropy_coef: float = 0.0 if resting else trainer.entropy_coef
+        self._trainer = _Overlay(
+            trainer,
+            entropy_coef=self.entropy_coef,
+            use_adaptive_entropy=False,
+            aux_loss_enabled=False,
+            accelerator=_Overlay(trainer.accelerator, gather=_same, reduce=_same),
+            _metrics=defaultdict(lambda: defaultdict(list)),
+        )
+        self.outputs: tuple[Tensor, ...] = ()  # the trainer's own log-probabilities and entropies
+
+    def rollout_weights(self) -> Tensor:
+        """w, where the loss's gradient with every ratio at 1 is −Σ_b w_b A_b s_b."""
+        by_token = self._plain(torch.ones_like(self.inputs["advantages"]))
+        return -by_token.sum(1) / by_token.count_nonzero(1).clamp(min=1)
+
+    def cotangents(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each active part's name, an output of the forward pass, and the loss's slope in it."""
+        logps, entropies = self.outputs[:2]
+        advantages = self.inputs["advantages"]
+        plain = self._plain(advantages)
+        unclipped = self._unclipped({})
+        policy, _ = self._slopes({}, **_NO_REGULARISERS)
+        kl, entropy = self._slopes({"advantages": torch.zeros_like(advantages)})
+        parts = [
+            ("plain", logps, plain),
+            ("stale", logps, unclipped - plain),
+            ("clip", logps, policy - unclipped),
+            ("kl", logps, kl),
+            ("entropy", entropies, entropy),
+        ]
+        return (part for part in parts if part[2].any())
+
+    def _plain(self, advantages: Tensor) -> Tensor:
+        inputs = {"advantages": advantages, "old_per_token_logps": None}
+        return self._unclipped(inputs, use_vllm=False)
+
+    def _unclipped(self, inputs: dict[str, Any], **changes: Any) -> Tensor:
+        args = _Overlay(self._trainer.args, delta=None)
+        return self._slopes(inputs, args=args, **_NO_REGULARISERS, **_NO_CLIPPING, **changes)[0]
+
+    def _slopes(self, inputs: dict[str, Any], **changes: Any) -> tuple[Tensor, ...]:
+        leaves = [output.detach().requires_grad_() for output in self.outputs[:2]]
+        outputs = (*leaves, *self.outputs[2:])
+        trainer = _Overlay(
+            self._trainer, _get_per_token_logps_and_entropies=lambda *_, **__: outputs, **changes
+        )
+        loss = self._loss(trainer, None, self.inputs | inputs)
+        return torch.autograd.grad(loss, leaves, materialize_grads=True)

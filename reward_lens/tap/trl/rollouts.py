@@ -1,0 +1,125 @@
+"""Turn one of TRL's generations into rows of the rollouts table."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any
+
+import pyarrow as pa
+from trl.trainer.utils import redact_secrets
+
+from reward_lens.record.schema import REWARD, ROLLOUTS, WEIGHT
+from reward_lens.tap.session import Session
+from reward_lens.tap.trl.settings import reward_names
+
+
+@dataclass
+class Generation:
+    """What passes the trainer's seams while it samples and scores one batch."""
+
+    prompt_ids: list[list[int]] = field(default_factory=list)
+    model_masks: list[list[int]] | None = None
+    inputs: list[dict[str, Any]] = field(default_factory=list)
+    prompts: list[Any] = field(default_factory=list)
+    completions: list[Any] = field(default_factory=list)
+    token_ids: list[list[int]] = field(default_factory=list)
+    rewards: Any = None
+    has_images: bool = False
+
+
+class RolloutRows:
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.names = reward_names(trainer)
+        extra = [prefix + name for prefix in (REWARD, WEIGHT) for name in self.names]
+        self.schema = pa.schema([*ROLLOUTS, *(pa.field(name, pa.float64()) for name in extra)])
+
+    def build(self, seen: Generation, output: dict[str, Any], session: Session) -> pa.RecordBatch:
+        trainer, count = self.trainer, len(seen.token_ids)
+        if output["advantages"].shape != (count,):
+            raise ValueError("the trainer does not give each rollout one advantage")
+        masks: list[Any] = seen.model_masks or [None] * count
+        written = [
+            ids if mask is None else list(compress(ids, mask))
+            for ids, mask in zip(seen.token_ids, masks, strict=True)
+        ]
+        ends = {*trainer.eos_token_ids, trainer._tokenizer.pad_token_id}
+        columns = {
+            "id": range(session.rows, session.rows + count),
+            "step": [session.step] * count,
+            "batch": [session.batches] * count,
+            "group": [session.groups + row // trainer.num_generations for row in range(count)],
+            **self._words(seen, written),
+            "model_mask": [mask and [bool(flag) for flag in mask] for mask in masks],
+            "tokens": [len(ids) for ids in written],
+            "truncated": [bool(ids) and ids[-1] not in ends for ids in seen.token_ids],
+            "masked": (~output["completion_mask"].any(1)).tolist(),
+            "advantage": output["advantages"].tolist(),
+        }
+        weights = trainer.reward_weights.tolist()
+        for name, scores, weight in zip(self.names, seen.rewards.T.tolist(), weights, strict=True):
+            columns[REWARD + name] = [None if math.isnan(score) else score for score in scores]
+            columns[WEIGHT + name] = [weight] * count
+        return pa.RecordBatch.from_pydict(columns, self.schema)
+
+    def _words(self, seen: Generation, written: list[list[int]]) -> dict[str, list[Any]]:
+        """Every column that could hold a credential, with credentials taken out."""
+        decoded: dict[tuple[int, ...], str] = {}
+
+        def decode(rows: list[list[int]]) -> list[str]:
+            keys = [tuple(ids) for ids in rows]
+            if new := list(dict.fromkeys(key for key in keys if key not in decoded)):
+                texts = self.trainer._tokenizer.batch_decode(
+                    [list(key) for key in new], skip_special_tokens=True
+                )
+                decoded.update(zip(new, texts, strict=True))
+            return [decoded[key] for key in keys]
+
+        is_chat = not isinstance(seen.completions[0], str)
+        raw = {
+            "prompt": seen.prompts,
+            "completion": seen.completions,
+            "prompt_tokens": decode(seen.prompt_ids),
+            "tokens": decode(seen.token_ids) if is_chat else seen.completions,
+            "text": decode(written) if is_chat or seen.model_masks else seen.completions,
+            "data": [_scalars(row) for row in seen.inputs],
+        }
+        safe = redact_secrets(raw)
+
+        def blanked(rows: list[list[int]], *sources: str) -> list[list[int]]:
+            # Token ids would spell out what redaction removed from the text.
+            return [
+                ids if all(raw[s][row] == safe[s][row] for s in sources) else [-1] * len(ids)
+                for row, ids in enumerate(rows)
+            ]
+
+        return {
+            "prompt": [_text(prompt) for prompt in safe["prompt"]],
+            "prompt_messages": [_json(prompt) for prompt in safe["prompt"]],
+            "prompt_token_ids": blanked(seen.prompt_ids, "prompt", "prompt_tokens"),
+            "text": safe["text"],
+            "messages": [_json(completion) for completion in safe["completion"]],
+            "token_ids": blanked(seen.token_ids, "completion", "tokens", "text"),
+            "data": [_json(row) for row in safe["data"]],
+        }
+
+
+def _scalars(row: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in row.items() if k != "prompt" and isinstance(v, str | int | float)}
+
+
+def _json(value: Any) -> str | None:
+    if not value or isinstance(value, str):
+        return None
+    # An image's repr holds its address, which would make equal runs differ.
+    return json.dumps(value, default=lambda other: f"<{type(other).__name__}>")
+
+
+def _text(content: Any) -> str:
+    """The text of a string, a chat or a message's list of parts."""
+    if isinstance(content, list):
+        return "\n".join(filter(None, map(_text, content)))
+    if isinstance(content, dict):
+        return _text(content.get("content") or content.get("text"))
+    return content if isinstance(content, str) else ""

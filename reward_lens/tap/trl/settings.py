@@ -1,0 +1,125 @@
+"""What a trainer must have to be tapped, and the settings that its record keeps."""
+
+from typing import Any
+
+from torch import nn
+from transformers import GenerationConfig
+from trl import GRPOTrainer
+
+from reward_lens.errors import InputError
+from reward_lens.probe import optimizer, weights
+
+_SEAMS = (
+    "_generate",
+    "_calculate_rewards",
+    "_generate_and_score_completions",
+    "_compute_loss",
+    "_get_per_token_logps_and_entropies",
+    "_save_checkpoint",
+    "_run_epoch",
+)
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_ARGUMENTS = (
+    "loss_type",
+    "multi_objective_aggregation",
+    "num_generations",
+    "num_iterations",
+    "steps_per_generation",
+    "gradient_accumulation_steps",
+    "max_completion_length",
+    "mask_truncated_completions",
+    "top_entropy_quantile",
+    "off_policy_mask_threshold",
+    "max_grad_norm",
+    "weight_decay",
+    "use_vllm",
+    "seed",
+)
+
+
+def require_tappable(trainer: Any) -> None:
+    name = type(trainer).__name__
+    if not isinstance(trainer, GRPOTrainer):
+        raise InputError(
+            f"AuditCallback cannot record {name}: it samples and scores no groups that the audit "
+            "can see. Use trl.GRPOTrainer or a subclass, or remove the callback."
+        )
+    if missing := [seam for seam in _SEAMS if not hasattr(trainer, seam)]:
+        raise InputError(
+            f"AuditCallback cannot record this version of {name}: it has no {missing[0]}. "
+            "Install the versions of trl and transformers in constraints.txt."
+        )
+    if trainer.accelerator.num_processes > 1 or trainer.is_deepspeed_enabled:
+        raise InputError(
+            "AuditCallback cannot record a run under several processes or DeepSpeed. "
+            "Train in one process, or remove the callback."
+        )
+
+
+def reward_names(trainer: Any) -> list[str]:
+    """The trainer's names for its reward functions, made distinct."""
+    names: list[str] = []
+    for name in trainer.reward_func_names:
+        distinct, number = name, 1
+        while distinct in names:
+            number += 1
+            distinct = f"{name}_{number}"
+        names.append(distinct)
+    return names
+
+
+def sampling(trainer: Any) -> dict[str, Any]:
+    """The generation settings in force, with the defaults that the model's own config fills in."""
+    if hasattr(trainer, "generation_config"):
+        config, _ = trainer.model._prepare_generation_config(trainer.generation_config)
+    else:  # vLLM samples
+        given = {key: getattr(trainer.args, key) for key in _SAMPLING}
+        given |= {k: v for k, v in (trainer.args.generation_kwargs or {}).items() if k in given}
+        config = GenerationConfig(**given | {"top_k": max(given["top_k"] or 0, 0)}, do_sample=True)
+    settings = config.to_diff_dict()
+    return {k: v for k, v in settings.items() if k[0] != "_" and k != "transformers_version"}
+
+
+def why_no_probes(trainer: Any, settings: dict[str, Any]) -> str | None:
+    if not settings.get("do_sample") or settings.get("num_beams", 1) > 1:
+        return "Greedy and beam search have no sampling probabilities to score. Sample instead."
+    if type(trainer.model).__name__.startswith("Peft") and (
+        trainer.model.active_peft_config.is_prompt_learning
+    ):
+        return "Prompt tuning cannot be probed. Use LoRA or full fine-tuning."
+    return None
+
+
+def why_no_budget(trainer: Any) -> str | None:
+    kind = type(inner_optimizer(trainer))
+    if kind not in optimizer.KNOWN:
+        return f"{kind.__name__}'s step cannot be rebuilt. Use Adam, AdamW, RMSprop or SGD."
+    checkpointing = trainer.args.gradient_checkpointing_kwargs or {}
+    if trainer.args.gradient_checkpointing and checkpointing.get("use_reentrant"):
+        return "Reentrant checkpointing hides the loss's parts. Set use_reentrant=False."
+    return None
+
+
+def inner_optimizer(trainer: Any) -> Any:
+    return getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+
+
+def describe(trainer: Any, parameters: weights.Tensors) -> dict[str, Any]:
+    """The settings that analyses read. Paths, hosts and times stay out, as they would alter heads."""
+    model = trainer.model
+    return {
+        "host": "trl",
+        **{key: getattr(trainer.args, key, None) for key in _ARGUMENTS},
+        "scale_rewards": trainer.scale_rewards,
+        "optimizer": optimizer.describe(inner_optimizer(trainer)),
+        "autocast": trainer.accelerator.mixed_precision,
+        "weight_types": sorted({str(p.dtype).removeprefix("torch.") for p in parameters.values()}),
+        "dropout": any(map(_drops, model.modules())),
+        "parameters": list(parameters),
+        "frozen_weights": weights.digest(weights.others(model, parameters)),
+    }
+
+
+def _drops(module: nn.Module) -> bool:
+    rate = module.p if isinstance(module, nn.Dropout) else getattr(module, "attention_dropout", 0)
+    return isinstance(rate, float) and rate > 0
