@@ -7,7 +7,9 @@ from reward_lens.errors import AuditWarning, InputError, VerificationError
 
 if TYPE_CHECKING:
     from reward_lens import measure
+    from reward_lens.importers import import_run
     from reward_lens.record import open_record
+    from reward_lens.report import write_report
     from reward_lens.tap import AuditCallback
 
 __all__ = [
@@ -15,11 +17,18 @@ __all__ = [
     "AuditWarning",
     "InputError",
     "VerificationError",
+    "import_run",
     "measure",
     "open_record",
+    "write_report",
 ]
 
-_HOMES = {"AuditCallback": "tap", "open_record": "record"}
+_HOMES = {
+    "AuditCallback": "tap",
+    "import_run": "importers",
+    "open_record": "record",
+    "write_report": "report",
+}
 
 
 def __getattr__(name: str) -> Any:

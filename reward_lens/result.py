@@ -86,10 +86,12 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def bullets(items: Iterable[object]) -> str:
+def bullets(items: Iterable[object], marker: str = "- ") -> str:
     """Wrap sentences into a plain-text list."""
     return "\n".join(
-        textwrap.fill(printable(item), WIDTH, initial_indent="- ", subsequent_indent="  ")
+        textwrap.fill(
+            printable(item), WIDTH, initial_indent=marker, subsequent_indent=" " * len(marker)
+        )
         for item in items
     )
 

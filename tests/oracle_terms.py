@@ -3,11 +3,13 @@
 import numpy as np
 import pyarrow as pa
 import torch
+from datasets import Dataset
 
-from reward_lens import open_record
+from reward_lens import AuditCallback, open_record
+from reward_lens.measure.efficiency import metric_g
 from reward_lens.measure.forces import TERMS, measure_forces
 from reward_lens.measure.paired import read_probes
-from reward_lens.measure.run import Run
+from reward_lens.measure.run import load
 from tests import oracle
 
 EVERYTHING_ON = {
@@ -35,7 +37,7 @@ def gradient(value, weights):
 def exact_totals(record, history, settings=EVERYTHING_ON):
     """Each term's total for each feature, in the order of `oracle.NAMES`."""
     exact = oracle.Exact()
-    run = Run(record, oracle.FEATURES)
+    run = load(record, oracle.FEATURES)
     assert run.names == oracle.NAMES
     # The window's G and C define the prediction. Everything that responds to it is enumerated.
     forces = measure_forces(run, read_probes(run))
@@ -134,3 +136,36 @@ def scrambled(record):
 def inflated(record):
     """G is ten times too large."""
     return _with_probes(record, lambda kernel: 10 * kernel, "kernel")
+
+
+def heritabilities(folder, seed, rollouts=2048):
+    """Rung 2 and the exact h², for one prompt and with only the last norm's 16 weights trained."""
+    model, audit = oracle.llama(seed), AuditCallback(probe_every=0)
+    model.requires_grad_(False).model.norm.weight.requires_grad_()
+    oracle.trainer(
+        folder,
+        [audit],
+        model=model,
+        dataset=Dataset.from_dict({"prompt": oracle.PROMPTS[:1] * rollouts}),
+        seed=seed,
+        max_steps=1,
+        learning_rate=0.0,
+        per_device_train_batch_size=rollouts,
+    ).train()
+    estimated = metric_g(audit.record, oracle.FEATURES, rung=2, model=model, rollouts=rollouts)
+
+    exact, weights = oracle.Exact(), model.state_dict()
+
+    def log_chances(norm):
+        logits = exact.logits(weights | {"model.norm.weight": norm})
+        return exact.token_log_probabilities(logits)[0].sum(1)
+
+    norm = weights["model.norm.weight"].double()
+    scores = torch.autograd.functional.jacobian(log_chances, norm, vectorize=True)
+    chance, values = log_chances(norm).exp()[:, None], oracle.VALUES
+    centred = values - (chance * values).sum(0)
+    jacobian, fisher = (chance * centred).T @ scores, (chance * scores).T @ scores
+    explained = (jacobian @ torch.linalg.pinv(fisher) * jacobian).sum(1)
+    shares = (explained / (chance * centred**2).sum(0)).tolist()
+    always_present = {n: h2 for n, h2 in zip(oracle.NAMES, shares, strict=True) if not np.isnan(h2)}
+    return estimated.heritability, always_present

@@ -86,7 +86,7 @@ def sentences(rng, lengths, vocabulary=300):
 
 
 def still_run(path, seed, steps, groups=2, size=4, prompts=None, drift=0.0):
-    """Prompts differ, lengths are skewed and length is rewarded, but the policy moves by `drift`."""
+    """Prompts differ and skewed lengths are rewarded, but the policy moves only by `drift`."""
     rng = np.random.default_rng(seed)
     count = steps * groups
     pool = prompts or count

@@ -16,7 +16,7 @@ class BatchMeans:
     """
 
     def __init__(self, run: Run) -> None:
-        self.by_group = _without_prompt_effects(run, run.groups.mean(run.values))
+        self.by_group, fitted = _without_prompt_effects(run, run.groups.mean(run.values))
         self.mean = run.batches.mean(self.by_group)
         self.variance = np.full(self.mean.shape, np.inf)
         self.dof = np.zeros(len(run.names))
@@ -26,7 +26,7 @@ class BatchMeans:
             if len(present) < 2:
                 continue
             # Neighbouring groups share a level, so their differences show the sampling noise.
-            jumps = np.diff(means[present]) ** 2 / 2
+            jumps = np.diff(means[present]) ** 2 / 2 / (1 - fitted)
             near = window_sum(np.ones(len(jumps)), NEIGHBOUR_GROUPS)
             # A stretch in which nothing varied must not get unbounded weight.
             local = np.maximum(window_sum(jumps, NEIGHBOUR_GROUPS) / near, jumps.mean() / 4)
@@ -36,14 +36,14 @@ class BatchMeans:
             self.dof[i] = 2 / 3 * near.mean()
 
 
-def _without_prompt_effects(run: Run, means: np.ndarray) -> np.ndarray:
+def _without_prompt_effects(run: Run, means: np.ndarray) -> tuple[np.ndarray, float]:
     """Take out the differences between prompts that recur in every quarter of the run.
 
     Other prompts stay as they are, since their effect cannot be told from the policy's movement.
+    Also returns the share of the degrees of freedom that this used up.
     """
-    prompts = run.rows["prompt"].take(run.groups.starts).combine_chunks().dictionary_encode()
-    prompt = prompts.indices.to_numpy()
-    seen = np.zeros((len(prompts.dictionary), 4), bool)
+    prompt, texts = run.prompts
+    seen = np.zeros((len(texts), 4), bool)
     seen[prompt, np.arange(len(prompt)) * 4 // len(prompt)] = True
     recurring = seen.all(1)[prompt]
     adjusted = means.copy()
@@ -55,4 +55,4 @@ def _without_prompt_effects(run: Run, means: np.ndarray) -> np.ndarray:
             # A feature of the prompt alone leaves only rounding, which must not pass for movement.
             if np.ptp(column[rows]) < 1e-9 * np.ptp(values):
                 column[rows] = values.mean()
-    return adjusted
+    return adjusted, max(seen.all(1).sum() - 1, 0) / len(prompt)

@@ -130,7 +130,9 @@ def batch_budget(
     by_group = means.by_group[:, feature]
     present = by_group[~np.isnan(by_group)]
     varying = np.count_nonzero(present != np.median(present)) if len(present) else 0
-    if varying < closure.FEWEST_VARYING_GROUPS:
+    if not len(run.updates):
+        outcome = closure.undetermined("The record has no updates, so nothing is predicted.")
+    elif varying < closure.FEWEST_VARYING_GROUPS:
         outcome = closure.undetermined("It varies in too few groups to test. Train for longer.")
     else:
         level = by_group - running_total(predicted)[run.batches.index]

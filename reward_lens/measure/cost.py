@@ -7,7 +7,7 @@ import numpy as np
 
 from reward_lens.measure.groups import Groups
 from reward_lens.measure.paired import Probe, read_probes
-from reward_lens.measure.run import NEIGHBOURS, Features, Run
+from reward_lens.measure.run import NEIGHBOURS, Features, Run, load
 from reward_lens.measure.stats import UNKNOWN, Estimate, inverse_covariance, ratio_of_sums
 from reward_lens.record import RecordLike
 from reward_lens.result import Result, bullets
@@ -29,17 +29,22 @@ class Cost(Result):
     spans: int
     absent: str | None = None
 
-    def __str__(self) -> str:
-        text = (
-            f"A span spent {self.kl_step} nats of KL. These features explain at least "
-            f"{self.share} of that."
+    @property
+    def summary(self) -> str:
+        if self.absent:
+            return f"There is no cost book. {self.absent}"
+        return (
+            f"A span spent {self.kl_step} nats of KL. The least share of that which these "
+            f"features explain is {self.share}."
         )
-        return bullets([f"No cost book. {self.absent}" if self.absent else text])
+
+    def __str__(self) -> str:
+        return bullets([self.summary])
 
 
 def cost(record: RecordLike, features: Features = None) -> Cost:
     """Compare the KL that the probed updates spent with the least that their movement needed."""
-    run = Run(record, features)
+    run = load(record, features)
     return cost_of(run, read_probes(run))
 
 

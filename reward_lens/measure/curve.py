@@ -13,7 +13,7 @@ MOST_PIECES = 100
 
 @dataclass(frozen=True, repr=False)
 class Curve(Result):
-    """The feature's mean at each of `steps`, and the standard error of its change since the first."""
+    """The feature's mean at each of `steps`, and the standard error of its change so far."""
 
     steps: tuple[int, ...]
     level: tuple[float, ...]

@@ -10,9 +10,9 @@ from reward_lens.errors import InputError
 from reward_lens.measure import crossfit
 from reward_lens.measure.cost import cost
 from reward_lens.measure.groups import Groups
-from reward_lens.measure.run import Features, Run
+from reward_lens.measure.run import Features, Run, load
 from reward_lens.measure.stats import UNKNOWN, Estimate, divide, ratio_of_sums
-from reward_lens.record import RecordLike
+from reward_lens.record import Record, RecordLike, open_record
 from reward_lens.result import Result, bullets, require_choice, sections, table
 
 __all__ = ["MetricG", "cost", "metric_g"]
@@ -30,7 +30,7 @@ class MetricG(Result):
         bound: Rung 0 is an upper bound on h². Rung 2 is a lower bound that rises with rollouts.
         damping: Each feature's λ, as a multiple of the scores' mean squared norm.
         plug_in_noise: The h² that pure noise would get without cross-fitting.
-        degenerate: Whether that is above a half, so that only the cross-fitted figure means anything.
+        degenerate: Whether that is above a half, which makes a plug-in figure meaningless.
     """
 
     rung: int
@@ -66,9 +66,10 @@ def metric_g(
         rollouts: For rung 2, how many to score, taken in whole groups nearest the model's step.
     """
     require_choice("rung", rung, (0, 2))
-    run = Run(record, features)
+    record = open_record(record)
+    run = load(record, features)
     if rung == 2:
-        return _rung_2(run, model, rollouts)
+        return _rung_2(run, record, model, rollouts)
     covariance = run.centred.T @ run.centred / np.sum(run.groups.sizes - 1)
     heritability = {
         name: Estimate(1.0, 0.0, 1.0, 1.0) if spread else UNKNOWN
@@ -81,14 +82,14 @@ def metric_g(
     )  # fmt: skip
 
 
-def _rung_2(run: Run, model: Any, rollouts: int) -> MetricG:
+def _rung_2(run: Run, record: Record, model: Any, rollouts: int) -> MetricG:
     if model is None:
         raise InputError("Rung 2 scores rollouts with the policy. Pass it as model=.")
     if not 0 < rollouts <= MOST_ROLLOUTS:
         raise InputError(f"rollouts is {rollouts}. Use at most {MOST_ROLLOUTS}.")
     from reward_lens.probe import gram  # only rung 2 needs torch
 
-    step = gram.step_of(model, run.record)
+    step = gram.step_of(model, record)
     rows = _nearest_rows(run, step, rollouts)
     groups = Groups(run.groups.index[rows])
     if len(groups) < crossfit.FEWEST_GROUPS:

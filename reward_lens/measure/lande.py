@@ -45,21 +45,23 @@ class Lande(Result):
     def points(self) -> np.ndarray:
         return self._points
 
-    def __str__(self) -> str:
+    @property
+    def summary(self) -> str:
         if self.absent:
-            text = f"No Lande slope. {self.absent}"
-        elif self.independent:
-            text = (
-                f"Lande's slope is {self.slope} over {self.spans} spans, where 1 means that "
-                f"selection predicts movement. Without the momentum filter it is {self.raw_slope}, "
-                f"and with the spans shuffled {self.null}."
-            )
-        else:
-            text = (
-                f"Lande's slope is {self.slope}. With no probes G is taken as C, so this is only "
+            return f"There is no Lande slope. {self.absent}"
+        if not self.independent:
+            return (
+                f"Lande's slope is {self.slope}. Without probes G is taken as C, so this is only "
                 "an effective learning rate and tests nothing."
             )
-        return bullets([text])
+        return (
+            f"Lande's slope is {self.slope} over {self.spans} spans, where 1 means that selection "
+            f"predicts movement. Without the momentum filter it is {self.raw_slope}, and with the "
+            f"spans shuffled {self.null}."
+        )
+
+    def __str__(self) -> str:
+        return bullets([self.summary])
 
 
 def paired_lande(forces: Forces) -> Lande:

@@ -12,7 +12,7 @@ from reward_lens.measure.batch import BatchMeans
 from reward_lens.measure.curve import Changes, Curve, Fit
 from reward_lens.measure.forces import Forces, measure_forces
 from reward_lens.measure.paired import PairedSpans, Probe, read_probes
-from reward_lens.measure.run import Features, Run
+from reward_lens.measure.run import Features, Run, load
 from reward_lens.measure.stats import UNKNOWN, ZERO, Estimate, satterthwaite, t_quantile
 from reward_lens.record import RecordLike
 from reward_lens.result import PerFeature, Result, bullets, require_choice, sections, table
@@ -106,7 +106,7 @@ def movement(record: RecordLike, features: Features = None, route: Route = "auto
         route: "auto" combines the probes with the batch means. "batch" ignores the probes.
     """
     require_choice("route", route, ("auto", "batch"))
-    run = Run(record, features)
+    run = load(record, features)
     if len(run.steps) < 2:
         raise InputError("Movement needs rollouts from two steps or more, and this record has one.")
     probes = read_probes(run) if route == "auto" else []
@@ -169,6 +169,8 @@ def _notes(run: Run, probes: Sequence[Probe], features: Mapping[str, FeatureMove
     if late := np.count_nonzero(run.updates.steps > run.steps[-1]):
         notes.append(f"The {late} update(s) after the last fresh batch are unmeasured.")
     if not probes:
+        if len(run.steps) < 2:
+            return notes
         reason = run.config.get("no_probes") or ""
         return [f"Movement comes from batch means alone. {reason}".strip(), *notes]
     flags = Counter(probe.flag for probe in probes)

@@ -43,7 +43,7 @@ class Probe:
 
     @cached_property
     def gain(self) -> np.ndarray:
-        """1 − π_start/π_stop. Its covariance with a feature is the change in that feature's mean."""
+        """1 − π_start/π_stop. Its covariance with a feature is the change in its mean."""
         return -np.expm1(-np.maximum(self.log_ratio, -30))
 
     @property
@@ -58,7 +58,7 @@ class Probe:
 
 def read_probes(run: Run) -> list[Probe]:
     """The probes, less any taken after the weights stopped being finite."""
-    rows = (row for batch in run.record.probes.to_batches() for row in batch.to_struct_array())
+    rows = (row for batch in run.tables.probes.to_batches() for row in batch.to_struct_array())
     return [probe for probe in map(Probe, rows) if np.isfinite(probe.log_ratio).all()]
 
 

@@ -1,6 +1,7 @@
 """All the books at once: what was selected, what moved, and whether the two add up."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,16 +10,17 @@ from reward_lens.measure.batch import BatchMeans
 from reward_lens.measure.budget import FeatureClosure
 from reward_lens.measure.closure import Verdict
 from reward_lens.measure.cost import Cost, cost_of
-from reward_lens.measure.forces import measure_forces
+from reward_lens.measure.forces import Forces, measure_forces
 from reward_lens.measure.lande import Lande
 from reward_lens.measure.movement import Movement, move
-from reward_lens.measure.paired import read_probes
-from reward_lens.measure.run import Features, Run
+from reward_lens.measure.paired import Probe, read_probes
+from reward_lens.measure.run import Features, Run, load
 from reward_lens.measure.selection import Selection, select
 from reward_lens.record import RecordLike
 from reward_lens.record.schema import REWARD
 from reward_lens.result import PerFeature, bullets, sections, table
 
+SELECTED_RATE = 0.01  # how often a run with random rewards is said to select a behaviour
 _WORST_FIRST: tuple[Verdict, ...] = ("unmodelled", "incomplete", "over", "closed", "undetermined")
 
 
@@ -51,30 +53,38 @@ class Reconciliation(PerFeature[FeatureClosure]):
             for name, feature in self.items()
         ]
         return sections(
-            bullets(list(self._headlines()) or ["No behaviour was clearly selected."]),
+            bullets(
+                list(map(self.headline, self.selected)) or ["No behaviour was clearly selected."]
+            ),
             table(header, rows),
-            "\n".join([bullets([self.summary]), str(self.lande), str(self.cost)]).strip(),
+            bullets([self.summary, self.lande.summary, self.cost.summary]),
             bullets(self.notes),
         )
 
-    def _headlines(self) -> Iterator[str]:
-        """The clearly selected behaviours, strongest first, each with the reward behind it."""
-        selected = {
-            name: feature
-            for name, feature in self.selection.items()
-            if not name.startswith(REWARD) and feature.mean.excludes_zero(among=len(self))
-        }
-        for name in sorted(
-            selected, key=lambda n: -abs(selected[n].mean.value) / selected[n].spread
-        ):
-            strength, parts = selected[name].mean.value, selected[name].by_reward
-            source = max(parts, key=lambda reward: parts[reward].value * strength, default=None)
-            moved = self.movement[name].total
-            yield (
-                f"{name} was selected {'for' if strength > 0 else 'against'}"
-                + (f", mostly by {source}" if source else "")
-                + (f", and moved by {moved}." if moved.excludes_zero() else "; no clear movement.")
-            )
+    @property
+    def selected(self) -> list[str]:
+        """The behaviours that were clearly selected, for or against, strongest first."""
+        behaviours = {n: f for n, f in self.selection.items() if not n.startswith(REWARD)}
+        clear = [
+            n
+            for n, f in behaviours.items()
+            if f.mean.excludes_zero(SELECTED_RATE / len(behaviours))
+        ]
+        return sorted(clear, key=lambda n: -abs(behaviours[n].mean.value) / behaviours[n].spread)
+
+    def headline(self, name: str) -> str:
+        """What happened to one behaviour, in plain words."""
+        cause, moved = self.selection[name], self.movement[name].total
+        direction = "for" if cause.mean.value > 0 else "against"
+        source = f", mostly by {cause.source}" if cause.source else ""
+        effect = f"It moved by {moved}"
+        if not moved.excludes_zero():
+            effect = "It has not clearly moved"
+        elif moved.value * cause.mean.value < 0:
+            effect = f"Yet other forces won, and it moved by {moved}"
+        return f"{name} was selected {direction}{source}." + f" {effect}." * math.isfinite(
+            moved.value
+        )
 
 
 def _short(feature: FeatureClosure) -> str:
@@ -88,12 +98,13 @@ def reconcile(record: RecordLike, features: Features = None) -> Reconciliation:
     With probes, G is the optimiser's metric and all nine terms are measured. Without them the
     record reconciles by the batch route, at rung 0.
     """
-    return reconcile_run(Run(record, features))
+    run = load(record, features)
+    probes = read_probes(run)
+    return reconcile_run(run, probes, measure_forces(run, probes))
 
 
-def reconcile_run(run: Run) -> Reconciliation:
-    probes, means = read_probes(run), BatchMeans(run)
-    forces = measure_forces(run, probes)
+def reconcile_run(run: Run, probes: Sequence[Probe], forces: Forces | None) -> Reconciliation:
+    means = BatchMeans(run)
     movement = move(run, means, probes, forces)
     if forces:
         budgets = [budget.paired_budget(forces, i) for i in range(len(run.names))]
@@ -113,7 +124,7 @@ def reconcile_run(run: Run) -> Reconciliation:
         notes,
         min((feature.verdict for feature in budgets), key=_WORST_FIRST.index),
         "paired" if forces else "batch",
-        run.record.head,
+        run.tables.head,
         select(run, run.advantage, run.parts),
         movement,
         slope,

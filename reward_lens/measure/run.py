@@ -1,20 +1,22 @@
 """A verified record as arrays, in the form that every estimator reads."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from reward_lens.errors import InputError
-from reward_lens.measure.advantage import advantage_parts
+from reward_lens.measure.advantage import advantage_parts, tied_groups
 from reward_lens.measure.features import feature_values, numbers
 from reward_lens.measure.groups import Groups
 from reward_lens.measure.stats import divide, window_sum
 from reward_lens.measure.updates import Updates
 from reward_lens.record import Feature, RecordLike, open_record
 from reward_lens.record.rollout import check_features, reward_names
-from reward_lens.record.schema import REWARD, WEIGHT
+from reward_lens.record.schema import PROBES, REWARD, WEIGHT
 
 Features = Mapping[str, Feature] | None
 
@@ -22,28 +24,40 @@ UNATTRIBUTED = "(unattributed)"
 NEIGHBOURS = 10
 
 
+class Tables(NamedTuple):
+    """What a `Run` is made from: a whole record, or the latest steps of a run in progress."""
+
+    rollouts: pa.Table
+    updates: pa.Table
+    config: Mapping[str, Any]
+    probes: pa.Table = PROBES.empty_table()
+    notes: Sequence[str] = ()
+    head: str = ""
+
+
+def load(record: RecordLike, features: Features = None) -> "Run":
+    record = open_record(record)
+    rollouts = record.table("rollouts")
+    if not rollouts.num_rows:
+        raise InputError(f"The record at {record.path} has no rollouts yet. Train first.")
+    tables = Tables(
+        rollouts, record.updates, record.config, record.probes, record.notes, record.head
+    )
+    return Run(tables, features)
+
+
 class Run:
     """Rows are rollouts and columns are features. A batch is all that was sampled at one step."""
 
-    def __init__(self, record: RecordLike, features: Features = None) -> None:
-        self.record = open_record(record)
-        self.config = self.record.config
-        self.rows = self.record.table("rollouts")
-        if not self.rows.num_rows:
-            raise InputError(f"The record at {self.record.path} has no rollouts yet. Train first.")
-        self.notes = list(self.record.notes)
+    def __init__(self, tables: Tables, features: Features = None) -> None:
+        self.tables, self.rows, self.config = tables, tables.rollouts, tables.config
+        self.notes = list(tables.notes)
         self.groups = Groups(self.rows["group"].to_numpy())
         step = self.rows["step"].to_numpy()
         self.batches = Groups(step[self.groups.starts])  # runs of groups, not of rows
         self.steps = step[self.groups.starts[self.batches.starts]]
 
-        columns = feature_values(self.rows, check_features(features))
-        self.names = list(columns)
-        self.values = np.column_stack(list(columns.values()))
-        self.centred = self.groups.centre(self.values)  # Φ
-        self.dof = self.groups.dof(self.values)
-        self.squares = self.groups.sum(self.centred**2)
-        self.spread = np.sqrt(divide(self.squares.sum(0), self.dof.sum(0)))
+        self._set_features(feature_values(self.rows, check_features(features)))
 
         self.rewards = reward_names(self.rows.schema)
         self.scores, self.weights = self._by_reward(REWARD), self._by_reward(WEIGHT)
@@ -60,7 +74,7 @@ class Run:
 
     @cached_property
     def updates(self) -> Updates:
-        return Updates(self.record.updates)
+        return Updates(self.tables.updates)
 
     @cached_property
     def generations(self) -> Groups:
@@ -83,10 +97,47 @@ class Run:
         return advantage_parts(scores, weights, self.groups, self.generations, self.config)
 
     @cached_property
-    def presence(self) -> np.ndarray:
-        """Each feature's share of the degrees of freedom near each batch: 1 if never missing."""
-        possible = window_sum(self.batches.sum(self.groups.sizes - 1), NEIGHBOURS)
-        return divide(window_sum(self.batches.sum(self.dof), NEIGHBOURS), possible[:, None])
+    def prompts(self) -> tuple[np.ndarray, pa.Array]:
+        """Each group's place in a list of the distinct prompts, and that list."""
+        firsts = self.rows["prompt"].cast(pa.large_string()).take(self.groups.starts)
+        coded = firsts.combine_chunks().dictionary_encode()
+        return coded.indices.to_numpy(), coded.dictionary
+
+    @cached_property
+    def tied(self) -> np.ndarray:
+        """The groups whose rewards leave nothing to choose between their rollouts."""
+        known = ~np.isnan(self.weights).all(0)
+        if not known.any():
+            return ~self.groups.any(self.groups.centre(self.advantage) != 0)
+        weighted = (self.weights * self.scores)[:, known]
+        if self.config.get("multi_objective_aggregation") == "normalize_then_sum":
+            return np.all([tied_groups(column[:, None], self.groups) for column in weighted.T], 0)
+        return tied_groups(weighted, self.groups)
+
+    @cached_property
+    def loss_tilt(self) -> np.ndarray:
+        """Each rollout's mean loss weight over that of its batch, less 1. 0 until it is used."""
+        weights = self.updates.loss_weights(len(self.advantage))
+        mean = divide(
+            weights.sum(0), np.bincount(weights.indices, minlength=weights.shape[1]), np.nan
+        )
+        batches = self.generations
+        tilt = divide(batches.centre(mean), np.nan_to_num(batches.mean(mean))[batches.index])
+        return np.where(np.abs(tilt) < 1e-5, 0, tilt)  # the weights are float32
+
+    @property
+    def length(self) -> str:
+        """The feature that best measures a completion's length."""
+        return "response_tokens" if "response_tokens" in self.names else "response_chars"
+
+    def column(self, name: str) -> np.ndarray:
+        return self.values[:, self.names.index(name)]
+
+    def with_features(self, columns: Mapping[str, np.ndarray]) -> "Run":
+        """The same run with only these features."""
+        other = copy.copy(self)
+        other._set_features(columns)
+        return other
 
     def batch_at(self, step: int) -> int:
         return int(np.searchsorted(self.steps, step))
@@ -105,6 +156,19 @@ class Run:
         sums = groups.sum(vectors[:, :, None] * self.centred[rows, None, :])
         presence = self.presence[self.batches.index[self.groups.index[first_row]]]
         return divide(sums, presence * np.mean(groups.sizes - 1))
+
+    def _set_features(self, columns: Mapping[str, np.ndarray]) -> None:
+        self.names = list(columns)
+        self.values = np.column_stack(list(columns.values()))
+        self.centred = self.groups.centre(self.values)  # Φ
+        self.dof = self.groups.dof(self.values)
+        self.squares = self.groups.sum(self.centred**2)
+        self.spread = np.sqrt(divide(self.squares.sum(0), self.dof.sum(0)))
+        # Each feature's share of the degrees of freedom near each batch: 1 if never missing.
+        possible = window_sum(self.batches.sum(self.groups.sizes - 1), NEIGHBOURS)
+        self.presence = divide(
+            window_sum(self.batches.sum(self.dof), NEIGHBOURS), possible[:, None]
+        )
 
     def _by_reward(self, prefix: str) -> np.ndarray:
         columns: list[pa.ChunkedArray] = [self.rows[prefix + name] for name in self.rewards]

@@ -1,15 +1,21 @@
 """Cause: how much the advantage favoured each feature, and which reward function did it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, overload
 
 import numpy as np
 
-from reward_lens.measure.run import Features, Run
+from reward_lens.errors import InputError
+from reward_lens.measure.groups import Groups
+from reward_lens.measure.run import UNATTRIBUTED, Features, Run, load
 from reward_lens.measure.stats import Estimate, divide, inverse_covariance, ratio_of_sums
 from reward_lens.record import RecordLike
-from reward_lens.record.schema import REWARD
-from reward_lens.result import PerFeature, Result, bullets, sections, table
+from reward_lens.record.rollout import with_data_columns
+from reward_lens.record.schema import DATA, REWARD
+from reward_lens.result import PerFeature, Result, bullets, printable, sections, table
+
+MOST_TASKS = 200
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +37,11 @@ class FeatureSelection(Result):
     spread: float
     limitation: str | None
 
+    @property
+    def source(self) -> str | None:
+        """The reward function that contributes most in the direction of `mean`."""
+        return main_source(self.by_reward, self.mean.value)
+
     def __str__(self) -> str:
         rows: list[tuple[str, object]] = [("selection S", self.mean)]
         rows += [(f"  from {name}", part) for name, part in self.by_reward.items()]
@@ -41,43 +52,117 @@ class FeatureSelection(Result):
 
 @dataclass(frozen=True, repr=False)
 class Selection(PerFeature[FeatureSelection]):
+    """`shares` splits the advantage's variance by reward function: Cov(part, A) / Var(A)."""
+
+    shares: Mapping[str, float]
+    groups: int
+
     def __str__(self) -> str:
-        rewards = list(next(iter(self.values())).by_reward)
-        header = ("feature", "selection S", *(f"from {name}" for name in rewards))
-        rows = [(name, f.mean, *f.by_reward.values()) for name, f in self.items()]
+        header = ("feature", "selection S", *(f"from {name}" for name in self.shares))
+        rows: list[tuple[object, ...]] = [
+            (name, f.mean, *f.by_reward.values()) for name, f in self.items()
+        ]
+        rows.append(("share of the advantage", "", *(f"{s:.0%}" for s in self.shares.values())))
         return sections(table(header, rows), bullets(self.notes))
 
 
-def selection(record: RecordLike, features: Features = None) -> Selection:
+@dataclass(frozen=True, repr=False)
+class SelectionByTask(Result, Mapping[Any, Selection]):
+    """Maps each value of a dataset column to the selection on its prompts."""
+
+    column: str
+    tasks: Mapping[Any, Selection]
+    notes: tuple[str, ...]
+
+    def __getitem__(self, task: Any) -> Selection:
+        return self.tasks[task]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tasks)
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    def __str__(self) -> str:
+        parts = (
+            f"{printable(self.column)} = {printable(task)} ({part.groups:,} groups)\n{part}"
+            for task, part in self.items()
+        )
+        return sections(*parts, bullets(self.notes))
+
+
+def main_source(by_reward: Mapping[str, Estimate], direction: float) -> str | None:
+    source = max(by_reward, key=lambda name: by_reward[name].value * direction, default=None)
+    return None if source == UNATTRIBUTED else source
+
+
+@overload
+def selection(record: RecordLike, features: Features = None) -> Selection: ...
+@overload
+def selection(record: RecordLike, features: Features = None, *, by: str) -> SelectionByTask: ...
+def selection(
+    record: RecordLike, features: Features = None, *, by: str | None = None
+) -> Selection | SelectionByTask:
     """Estimate each feature's covariance with the advantage, within prompt groups.
 
         S = Σ_g Σ_k A_gk (f_gk − f̄_g) / Σ_g (K_g − 1)
 
     Groups are the sampling unit. A rollout on which a feature is missing is left out of it.
+
+    Args:
+        by: A dataset column. The result then maps each of its values to a `Selection`.
     """
-    run = Run(record, features)
-    return select(run, run.advantage, run.parts)
+    run = load(record, features)
+    if by is None:
+        return select(run, run.advantage, run.parts, notes=run.notes)
+    tasks = {
+        task: select(run, run.advantage, run.parts, chosen) for task, chosen in _tasks(run, by)
+    }
+    return SelectionByTask(by, tasks, tuple(run.notes))
+
+
+def _tasks(run: Run, column: str) -> Iterator[tuple[Any, np.ndarray]]:
+    """Each value of a dataset column, and the groups that have it."""
+    data = with_data_columns(run.rows.select(["data"]))
+    known = [name.removeprefix(DATA) for name in data.column_names[1:]]
+    if column not in known:
+        raise InputError(
+            f"The record has no dataset column {column!r}. "
+            + (f"It has: {', '.join(known)}." if known else "Add one to the training dataset.")
+        )
+    coded = data[DATA + column].combine_chunks().dictionary_encode("encode")
+    codes = coded.indices.to_numpy()
+    if run.groups.centre(codes.astype(float)).any():
+        raise InputError(f"{column!r} differs within a group. Split by a column of the prompt.")
+    if len(coded.dictionary) > MOST_TASKS:
+        raise InputError(
+            f"{column!r} has {len(coded.dictionary):,} values, and the limit is {MOST_TASKS}. "
+            "Split by a coarser column."
+        )
+    for code, task in enumerate(coded.dictionary.to_pylist()):
+        yield task, np.flatnonzero(codes[run.groups.starts] == code)
 
 
 def select(
     run: Run,
     advantage: np.ndarray,
     parts: Mapping[str, np.ndarray],
-    chosen: np.ndarray | slice = slice(None),
-    notes: tuple[str, ...] = (),
+    chosen: np.ndarray | None = None,
+    notes: Sequence[str] = (),
 ) -> Selection:
-    """Selection under any advantage, on the `chosen` groups."""
-    dof = run.dof[chosen]
+    """Selection under any advantage, on the `chosen` groups or on all."""
+    rows = slice(None) if chosen is None else np.flatnonzero(np.isin(run.groups.index, chosen))
+    groups, centred, advantage = Groups(run.groups.index[rows]), run.centred[rows], advantage[rows]
+    dof = run.dof if chosen is None else run.dof[chosen]
 
     def covariances(vector: np.ndarray) -> list[Estimate]:
-        sums = run.groups.sum(vector[:, None] * run.centred)[chosen]
-        return list(map(ratio_of_sums, sums.T, dof.T))
+        return list(map(ratio_of_sums, groups.sum(vector[:, None] * centred).T, dof.T))
 
     means = covariances(advantage)
-    by_reward = {name: covariances(part) for name, part in parts.items()}
-    tilt = covariances(_relative_weights(run) * advantage) if len(run.updates) else None
-    direct = _direct(run, advantage, chosen)
-    spread = np.sqrt(divide(run.squares[chosen].sum(0), dof.sum(0)))
+    by_reward = {name: covariances(part[rows]) for name, part in parts.items()}
+    tilt = covariances(run.loss_tilt[rows] * advantage) if len(run.updates) else None
+    direct = _direct(run.names, centred, advantage, groups)
+    spread = np.sqrt(divide(np.sum(centred**2, axis=0), dof.sum(0)))
     features = {
         name: FeatureSelection(
             means[i],
@@ -89,40 +174,29 @@ def select(
         )
         for i, name in enumerate(run.names)
     }
-    return Selection(features, (*notes, *run.notes))
-
-
-def _relative_weights(run: Run) -> np.ndarray:
-    """Each rollout's mean loss weight over that of its batch, less 1. It is 0 until it is used."""
-    weights = run.updates.loss_weights(len(run.advantage))
-    uses = np.bincount(weights.indices, minlength=weights.shape[1])
-    mean = divide(weights.sum(0), uses, np.nan)
-    batches = run.generations
-    relative = divide(batches.centre(mean), np.nan_to_num(batches.mean(mean))[batches.index])
-    return np.where(np.abs(relative) < 1e-5, 0, relative)  # the weights are float32
+    total = advantage @ advantage or 1.0
+    shares = {name: float(part[rows] @ advantage / total) for name, part in parts.items()}
+    return Selection(features, tuple(notes), shares, len(groups))
 
 
 def _direct(
-    run: Run, advantage: np.ndarray, chosen: np.ndarray | slice
+    names: Sequence[str], features: np.ndarray, advantage: np.ndarray, groups: Groups
 ) -> dict[int, Estimate | str]:
     """β for each feature, or why it has none.
 
     The rewards' own scores explain the advantage by construction, so behaviours are held against
     behaviours and rewards against rewards.
     """
-    included = np.zeros(len(run.groups), bool)
-    included[chosen] = True
-    groups, rows = int(included.sum()), included[run.groups.index]
-    is_reward = np.array([name.startswith(REWARD) for name in run.names])
+    is_reward = np.array([name.startswith(REWARD) for name in names])
     direct: dict[int, Estimate | str] = {}
     for family in filter(len, (np.flatnonzero(is_reward), np.flatnonzero(~is_reward))):
-        centred = run.centred[:, family] * rows[:, None]
+        centred = features[:, family]
         gram = centred.T @ centred
         inverse = inverse_covariance(gram)
         beta = inverse @ (centred.T @ advantage)
-        influence = run.groups.sum(centred * (advantage - centred @ beta)[:, None]) @ inverse
-        free = groups - int(np.count_nonzero(np.diag(gram)))
-        variance = np.sum(influence**2, axis=0) * groups / max(free, 1)
+        influence = groups.sum(centred * (advantage - centred @ beta)[:, None]) @ inverse
+        free = len(groups) - int(np.count_nonzero(np.diag(gram)))
+        variance = np.sum(influence**2, axis=0) * len(groups) / max(free, 1)
         identified = np.diag(inverse @ gram) > 1 - 1e-6
         for i, feature in enumerate(family):
             if not gram[i, i]:

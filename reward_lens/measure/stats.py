@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import special
@@ -20,6 +20,7 @@ class Estimate(Result):
     stderr: float
     low: float
     high: float
+    _dof: float = field(default=math.inf, compare=False)
 
     @classmethod
     def of(cls, value: float, variance: float, dof: float = math.inf) -> "Estimate":
@@ -28,12 +29,11 @@ class Estimate(Result):
             return cls(float(value), math.inf, -math.inf, math.inf)
         stderr = math.sqrt(max(variance, 0.0))
         reach = t_quantile(0.975, dof) * stderr
-        return cls(float(value), stderr, float(value - reach), float(value + reach))
+        return cls(float(value), stderr, float(value - reach), float(value + reach), dof)
 
-    def excludes_zero(self, among: int = 1) -> bool:
-        """Whether it differs from 0 when `among` such questions share one 5% false-alarm rate."""
-        widening = special.ndtri(1 - 0.025 / among) / special.ndtri(0.975)
-        return bool(abs(self.value) > widening * (self.high - self.low) / 2)
+    def excludes_zero(self, rate: float = 0.05) -> bool:
+        """Whether it differs from 0 in a two-sided test with this false-alarm rate."""
+        return bool(abs(self.value) > t_quantile(1 - rate / 2, self._dof) * self.stderr)
 
     def __str__(self) -> str:
         if math.isnan(self.value):
@@ -83,13 +83,13 @@ def satterthwaite(variances: np.ndarray, dofs: np.ndarray | float) -> float:
     return float(1 / divide((variances / total) ** 2, dofs).sum())
 
 
-def ratio_of_sums(tops: np.ndarray, bottoms: np.ndarray) -> Estimate:
-    """Σ tops / Σ bottoms over independent units, such as groups."""
+def ratio_of_sums(tops: np.ndarray, bottoms: np.ndarray, least_variance: float = 0.0) -> Estimate:
+    """Σ tops / Σ bottoms over independent units, such as groups. `least_variance` is of Σ tops."""
     units = np.count_nonzero(bottoms)
     if not units:
         return UNKNOWN
     value = tops.sum() / bottoms.sum()
-    scatter = np.sum((tops - value * bottoms) ** 2) / bottoms.sum() ** 2
+    scatter = max(np.sum((tops - value * bottoms) ** 2), least_variance) / bottoms.sum() ** 2
     return Estimate.of(value, scatter * units / max(units - 1, 1), units - 1)
 
 

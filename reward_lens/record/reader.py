@@ -45,6 +45,10 @@ class Record:
         """Every ledger entry, abandoned branches included."""
         return self._ledger.entries
 
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.entries) and self.entries[-1].core["kind"] == "end"
+
     def events(self, kind: str) -> list[dict[str, Any]]:
         """The cores of the live branch's entries of one kind."""
         cores = (self.entries[position].core for position in self._live)
@@ -115,7 +119,7 @@ class Record:
     @cached_property
     def notes(self) -> list[str]:
         """What a reader should know about the log: faults, resumes and outside changes."""
-        notes = verification.outside_changes(self.updates)
+        notes = [*self.config.get("notes", ()), *verification.outside_changes(self.updates)]
         notes += [
             f"The audit's {fault['part']} failed at step {fault['step']} ({fault['error']})."
             for fault in self.events("fault")
@@ -128,7 +132,7 @@ class Record:
         )
         if abandoned:
             notes.append(f"{abandoned} update(s) were abandoned by a resume and are not counted.")
-        if not self.entries or self.entries[-1].core["kind"] != "end":
+        if not self.has_ended:
             notes.append("The run has not ended: it is still going, or it was interrupted.")
         return notes
 

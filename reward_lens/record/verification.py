@@ -18,7 +18,7 @@ from reward_lens.result import Result, bullets, sections
 
 @dataclass(frozen=True, repr=False)
 class Verification(Result):
-    """`problems` are differences from the ledger. `notes` are facts about a log that may be whole."""
+    """`problems` are differences from the ledger. `notes` also apply to a whole log."""
 
     ok: bool
     head: str

@@ -3,8 +3,9 @@
 import json
 import logging
 import math
+import shlex
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -18,14 +19,14 @@ from reward_lens.record.digest import weight_file_digests
 from reward_lens.record.rollout import each_rollout, evaluate
 from reward_lens.record.schema import ANCHOR, FEATURE, MANIFEST, SCHEMAS
 from reward_lens.record.writer import is_free
-from reward_lens.result import plain, printable
+from reward_lens.result import bullets, plain, printable
 
 logger = logging.getLogger("reward_lens")
 
 
 def warn(message: str) -> None:
     try:
-        warnings.warn(printable(message), AuditWarning, stacklevel=2)
+        warnings.warn_explicit(printable(message), AuditWarning, "reward_lens", 0)
     except AuditWarning:  # a filter that turns warnings into errors must not end the run
         logger.warning(printable(message))
 
@@ -86,7 +87,8 @@ class Session:
         if essential:
             self.recording = False
 
-    def add_rollouts(self, rows: pa.RecordBatch, groups: int) -> None:
+    def add_rollouts(self, rows: pa.RecordBatch, groups: int) -> pa.RecordBatch:
+        """Store a batch. Returns it with the user's features added."""
         for name, feature in self.features.items():
             values = []
             for rollout in each_rollout(rows):
@@ -100,6 +102,7 @@ class Session:
         self.rows += rows.num_rows
         self.groups += groups
         self.batches += 1
+        return rows
 
     def add_row(self, table: str, row: dict[str, Any]) -> None:
         self.writer.append(table, row["step"], pa.RecordBatch.from_pylist([row], SCHEMAS[table]))
@@ -115,6 +118,18 @@ class Session:
         self.recording = False
         with self.guard("closing of the record"):
             self.writer.close()
+
+    def print_summary(self, findings: Iterable[str] = ()) -> None:
+        path = printable(self.writer.path)
+        faults = (f"The audit's {part} failed." for part in sorted(self._faults))
+        lines = [
+            f"Audit record: {path}",
+            f"Head: {self.writer.head}",
+            bullets([*findings, *faults]),
+            f"For the report, run: reward-lens report {shlex.quote(path)}",
+        ]
+        with suppress(OSError, UnicodeError):  # a closed or narrow stream must not end the run
+            print("\n".join(filter(None, lines)))
 
     def _continue_numbering(self) -> None:
         rollouts = Record(self.writer.path).table("rollouts")

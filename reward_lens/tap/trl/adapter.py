@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -14,11 +15,12 @@ from reward_lens.tap.cores import Cores, clip_factor
 from reward_lens.tap.options import Options
 from reward_lens.tap.patches import Patches
 from reward_lens.tap.schedule import digest_stride
-from reward_lens.tap.session import Session
+from reward_lens.tap.session import Session, warn
 from reward_lens.tap.trl import settings
 from reward_lens.tap.trl.loss import LossParts
 from reward_lens.tap.trl.probing import Probing
 from reward_lens.tap.trl.rollouts import Generation, RolloutRows
+from reward_lens.tap.watch import Watch
 
 # Added to the trainer's batch, this tensor follows its rows through shuffling and splitting.
 ROW_IDS = "audit_row_ids"
@@ -43,13 +45,15 @@ class TrlTap:
         self.cores = Cores(self.parameters, stride, trainer.state.max_steps)
         self.probing = Probing(trainer, self.parameters, options.probe_every)
         self.rows = RolloutRows(trainer)
+        config = settings.describe(trainer, self.parameters) | self.probing.facts
+        self.watch = Watch(config)
         self.session = Session(
             options.path or Path(trainer.args.output_dir).absolute() / "audit",
             options.path is None,
             options.features,
             trainer.state.global_step,
             weights.digest(self.parameters),
-            settings.describe(trainer, self.parameters) | self.probing.facts,
+            config,
         )
         self._generation = Generation()
         self._loss: LossParts | None = None
@@ -125,12 +129,20 @@ class TrlTap:
                 session, seen, first = self.session, self._generation, self.session.rows
                 seen.has_images = "images" in output
                 rows = self.rows.build(seen, output, session)
-                session.add_rollouts(rows, rows.num_rows // self.trainer.num_generations)
+                rows = session.add_rollouts(rows, rows.num_rows // self.trainer.num_generations)
                 self.probing.add_generation(first, seen)
                 self._sampled_at = session.step
                 device = output["advantages"].device
                 output[ROW_IDS] = torch.arange(first, session.rows, device=device)
+                with session.guard("live analysis"):
+                    self._report_live(rows)
         return output
+
+    def _report_live(self, rows: pa.RecordBatch) -> None:
+        for name, value in self.watch.add_rollouts(rows).items():
+            self.trainer._metrics["train"][name].append(value)
+        for message in self.watch.new_warnings():
+            warn(f"Step {self.session.step}: {message}")
 
     def _log_probabilities(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         outputs = original(*args, **kwargs)
@@ -206,9 +218,9 @@ class TrlTap:
             skipped = bool(self.trainer.accelerator.optimizer_step_was_skipped)
             if skipped:
                 self.probing.abandon()
-            self.session.add_row(
-                "updates", update | {"step": self.session.step, "skipped": skipped}
-            )
+            update |= {"step": self.session.step, "skipped": skipped}
+            self.session.add_row("updates", update)
+            self.watch.add_update(update)
 
     def _save_checkpoint(self, original: Method, model: Any, trial: Any) -> Any:
         session = self.session
@@ -239,4 +251,4 @@ class TrlTap:
             with self._recording():
                 session.writer.note("end", session.step, weights=weights.digest(self.parameters))
         self.detach()
-        print(f"Audit record: {session.writer.path}\nHead: {session.writer.head}")
+        session.print_summary(self.watch.warnings.values())

@@ -1,6 +1,5 @@
 """Turn one of TRL's generations into rows of the rollouts table."""
 
-import json
 import math
 from dataclasses import dataclass, field
 from itertools import compress
@@ -9,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 from trl.trainer.utils import redact_secrets
 
+from reward_lens.record.messages import as_json, scalars, text_of
 from reward_lens.record.schema import REWARD, ROLLOUTS, WEIGHT
 from reward_lens.tap.session import Session
 from reward_lens.tap.trl.settings import reward_names
@@ -83,7 +83,7 @@ class RolloutRows:
             "prompt_tokens": decode(seen.prompt_ids),
             "tokens": decode(seen.token_ids) if is_chat else seen.completions,
             "text": decode(written) if is_chat or seen.model_masks else seen.completions,
-            "data": [_scalars(row) for row in seen.inputs],
+            "data": [scalars(row, "prompt") for row in seen.inputs],
         }
         safe = redact_secrets(raw)
 
@@ -95,31 +95,11 @@ class RolloutRows:
             ]
 
         return {
-            "prompt": [_text(prompt) for prompt in safe["prompt"]],
-            "prompt_messages": [_json(prompt) for prompt in safe["prompt"]],
+            "prompt": [text_of(prompt) for prompt in safe["prompt"]],
+            "prompt_messages": [as_json(prompt) for prompt in safe["prompt"]],
             "prompt_token_ids": blanked(seen.prompt_ids, "prompt", "prompt_tokens"),
             "text": safe["text"],
-            "messages": [_json(completion) for completion in safe["completion"]],
+            "messages": [as_json(completion) for completion in safe["completion"]],
             "token_ids": blanked(seen.token_ids, "completion", "tokens", "text"),
-            "data": [_json(row) for row in safe["data"]],
+            "data": [as_json(row) for row in safe["data"]],
         }
-
-
-def _scalars(row: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in row.items() if k != "prompt" and isinstance(v, str | int | float)}
-
-
-def _json(value: Any) -> str | None:
-    if not value or isinstance(value, str):
-        return None
-    # An image's repr holds its address, which would make equal runs differ.
-    return json.dumps(value, default=lambda other: f"<{type(other).__name__}>")
-
-
-def _text(content: Any) -> str:
-    """The text of a string, a chat or a message's list of parts."""
-    if isinstance(content, list):
-        return "\n".join(filter(None, map(_text, content)))
-    if isinstance(content, dict):
-        return _text(content.get("content") or content.get("text"))
-    return content if isinstance(content, str) else ""

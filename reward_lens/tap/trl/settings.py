@@ -105,7 +105,7 @@ def inner_optimizer(trainer: Any) -> Any:
 
 
 def describe(trainer: Any, parameters: weights.Tensors) -> dict[str, Any]:
-    """The settings that analyses read. Paths, hosts and times stay out, as they would alter heads."""
+    """The settings that analyses read. Paths, hosts and times would alter the head."""
     model = trainer.model
     return {
         "host": "trl",

@@ -1,0 +1,142 @@
+"""The `reward-lens` command: parse, call the library, print. Heavy imports wait until needed."""
+
+import json
+import runpy
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import reward_lens
+from reward_lens.errors import InputError, VerificationError
+
+app = typer.Typer(
+    help="Measure what a reward taught. Exit status: 0 fine, 1 a check failed, 2 bad input.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecordPath = Annotated[Path, typer.Argument(metavar="PATH", help="The record's folder.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+FeatureFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.py", help="Run this file and add the dict `features` it defines."),
+]
+
+
+@app.command()
+def demo(
+    output: Annotated[Path, typer.Option(help="Where the run and its report go.")] = Path(
+        "runs/demo"
+    ),
+) -> None:
+    """Train a small model against a flawed reward, and find the flaw."""
+    if find_spec("trl") is None:
+        raise InputError('The demo trains with TRL. In the checkout, run: pip install ".[trl]"')
+    from reward_lens.demo import train
+
+    record = train(output)
+    print()
+    report(record.path, record.path.with_suffix(".html"))
+
+
+@app.command()
+def verify(
+    path: RecordPath,
+    head: Annotated[str | None, typer.Option(help="A head that training printed.")] = None,
+    checkpoint: Annotated[Path | None, typer.Option(help="A checkpoint of the run.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a record against its ledger."""
+    result = reward_lens.open_record(path).verify(head, checkpoint)
+    _show(result, as_json)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def reconcile(path: RecordPath, features: FeatureFile = None, as_json: AsJson = False) -> None:
+    """Say what was selected, how far it moved, and whether the two add up."""
+    result = reward_lens.measure.reconcile(path, _load_features(features))
+    _show(result, as_json)
+    raise typer.Exit(1 if result.verdict == "unmodelled" else 0)
+
+
+@app.command()
+def report(
+    path: RecordPath,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path(
+        "report.html"
+    ),
+    features: FeatureFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print what the reward is teaching, and write it as one HTML page."""
+    _show(reward_lens.write_report(path, output, _load_features(features)), as_json)
+    _tell(f"Wrote {output}")
+
+
+@app.command("import")
+def import_(
+    source: Annotated[Path, typer.Argument(help="A file, or a folder of them.")],
+    path: Annotated[Path, typer.Argument(help="A new folder for the record.")],
+    format: Annotated[str, typer.Option(help="trl, verl, verifiers or table.")] = "auto",
+    column: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ROLE=NAME",
+            help="Repeatable. Roles: text, prompt, group, step, total, reward, advantage, tokens, "
+            "truncated.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a record from a past run's files."""
+    from reward_lens.result import bullets
+
+    columns: dict[str, list[str]] = {}
+    for pair in column or ():
+        role, _, name = pair.partition("=")
+        if not name:
+            raise InputError(f"--column takes ROLE=NAME, such as text=answer, not {pair!r}.")
+        columns.setdefault(role, []).append(name)
+    record = reward_lens.import_run(source, path, format, columns)
+    facts = {"path": str(record.path), "head": record.head, "notes": record.notes}
+    print(json.dumps(facts) if as_json else bullets([*record.notes, f"Head: {record.head}"]))
+
+
+def _load_features(file: Path | None) -> Any:
+    if file is None:
+        return None
+    try:
+        features = runpy.run_path(str(file)).get("features")
+    except Exception as error:
+        raise InputError(f"Cannot run {file}: {type(error).__name__}: {error}") from error
+    if features is None:
+        raise InputError(
+            f"{file} defines no `features`. Add a line such as "
+            'features = {"hedges": lambda r: r.text.count("perhaps")}'
+        )
+    return features
+
+
+def _show(result: Any, as_json: bool) -> None:
+    print(json.dumps(result.to_dict(), allow_nan=False) if as_json else result)
+
+
+def _tell(message: object) -> None:
+    from reward_lens.result import printable
+
+    print(printable(message), file=sys.stderr)
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app()
+    except (InputError, VerificationError) as error:
+        _tell(f"Error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)

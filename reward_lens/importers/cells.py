@@ -1,0 +1,104 @@
+"""Turn a column's cells into numbers or text, or say which cell cannot be read and why."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from reward_lens.errors import InputError
+from reward_lens.importers.files import Row
+from reward_lens.record.messages import text_of
+
+_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
+    ("", "na", "n/a", "#n/a", "nan", "none", "null"), math.nan
+)
+_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+
+
+def numbers(rows: Sequence[Row], name: str) -> np.ndarray:
+    """NaN where a cell is empty. A decimal comma is read only if the column shows it to be one."""
+    cells = [row.cells.get(name) for row in rows]
+    texts = [cell.strip() for cell in cells if isinstance(cell, str)]
+    decimal_comma = not any("." in text for text in texts) and any(
+        _DECIMAL_COMMA.fullmatch(text) and not _THOUSANDS.fullmatch(text) for text in texts
+    )
+    values = [_number(cell, decimal_comma) for cell in cells]
+    if None in values:
+        row = rows[values.index(None)]
+        cell = repr(row.cells[name])[:40]
+        problem = "is ambiguous" if _DECIMAL_COMMA.search(cell) else "is not a number"
+        raise InputError(
+            f"{row.place}: {cell} in column {name!r} {problem}. "
+            "Write numbers like 1234.5, and leave a missing one empty."
+        )
+    return np.array(values)
+
+
+def _number(cell: Any, decimal_comma: bool) -> float | None:
+    if isinstance(cell, str):
+        cell = cell.strip().lower().replace("−", "-")
+        cell = _WORDS.get(cell, cell.replace(",", ".") if decimal_comma else cell)
+    with suppress(ValueError, OverflowError):
+        if cell is None or isinstance(cell, str | int | float | Decimal):
+            return math.nan if cell is None else float(cell)
+    return None
+
+
+def whole_numbers(rows: Sequence[Row], name: str) -> np.ndarray:
+    values = numbers(rows, name)
+    (bad,) = np.nonzero(~((values >= 0) & (values < 2**53) & (values == np.floor(values))))
+    if len(bad):
+        row = rows[bad[0]]
+        raise InputError(
+            f"{row.place}: {name!r} is {row.cells.get(name)!r}. It must be a whole number."
+        )
+    return values.astype(np.int64)
+
+
+def labels(rows: Sequence[Row], name: str) -> list[str]:
+    """Cells that say which rows belong together, so none may be empty."""
+    cells = [row.cells.get(name) for row in rows]
+    found = ["" if cell is None else str(cell).strip() for cell in cells]
+    if "" in found:
+        raise InputError(
+            f"{rows[found.index('')].place}: {name!r} is empty, so the row has no group. "
+            "Fill it in, or delete the row."
+        )
+    return found
+
+
+def messages(cell: Any) -> list[dict[str, Any]] | None:
+    """The chat messages in a cell, held as a list or as JSON text. None for plain text."""
+    if isinstance(cell, str) and cell.startswith("[") and '"role"' in cell:
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
+    cell = [cell] if isinstance(cell, dict) else cell
+    is_chat = isinstance(cell, list) and all(isinstance(m, dict) and "role" in m for m in cell)
+    return cell if is_chat else None
+
+
+def written_text(chat: list[dict[str, Any]]) -> str:
+    """What the model wrote: the assistant's reasoning, content and tool calls."""
+    pieces = []
+    for message in chat:
+        if message["role"] == "assistant":
+            pieces += [text_of(message.get(key)) for key in ("reasoning_content", "content")]
+            calls = message.get("tool_calls")
+            pieces += map(_call_text, calls if isinstance(calls, list) else ())
+    return "\n".join(filter(None, pieces))
+
+
+def _call_text(call: Any) -> str:
+    # A call's id and type come from the server, not the model.
+    call = call.get("function", call) if isinstance(call, dict) else call
+    if not isinstance(call, dict):
+        return str(call)
+    arguments = call.get("arguments") or ""
+    shown = arguments if isinstance(arguments, str) else json.dumps(arguments, default=str)
+    return f"{call.get('name', '')} {shown}"

@@ -1,0 +1,102 @@
+"""Recover what the files leave out: reward weights, and TRL's group size and scaling."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize
+
+from reward_lens.errors import InputError
+from reward_lens.measure.advantage import advantage_parts
+from reward_lens.measure.groups import Groups
+
+MATCH = 2e-3  # the largest gap between a logged advantage and its recomputation
+_MODES = [
+    *(
+        {"multi_objective_aggregation": "sum_then_normalize", "scale_rewards": scale}
+        for scale in ("group", "batch", "none")
+    ),
+    {"multi_objective_aggregation": "normalize_then_sum", "scale_rewards": "batch"},
+]
+
+
+def weights_of_total(total: np.ndarray, parts: dict[str, np.ndarray]) -> dict[str, float]:
+    """The weights under which `parts` add up to `total` on every row, if just one set does."""
+    parts = {name: values for name, values in parts.items() if np.nan_to_num(values).any()}
+    known = np.isfinite(total)
+    if not parts or any(np.isinf(values).any() for values in parts.values()):
+        return {}
+    matrix = np.nan_to_num(np.column_stack(list(parts.values())))[known]
+    weights, _, rank, _ = np.linalg.lstsq(matrix, total[known])
+    # With no more distinct rows than parts, any total would fit, so only a plain sum is believed.
+    tested = len(np.unique(matrix, axis=0)) > int(rank) == len(parts)
+    for candidate in (np.ones(len(parts)), *[weights.round(6)] * tested):
+        if np.allclose(matrix @ candidate, total[known], rtol=1e-5, atol=1e-5):
+            return {n: w for n, w in zip(parts, candidate.tolist(), strict=True) if abs(w) > 1e-5}
+    return {}
+
+
+class Recipe(NamedTuple):
+    group_size: int
+    config: dict[str, str]
+    weights: np.ndarray | None  # None: the advantage could not be split
+
+
+def trl_recipe(
+    scores: np.ndarray, advantage: np.ndarray, prompts: list[str], batches: Groups
+) -> Recipe:
+    """Find the group size, scaling and weights that reproduce the logged advantages."""
+    runs = Groups(np.array([hash(prompt) for prompt in prompts]))
+    block = int(np.gcd.reduce(np.union1d(runs.bounds, batches.bounds)))
+    sizes = [size for size in range(2, block + 1) if block % size == 0]
+    if not advantage.any():  # nothing to confirm against, so the prompts decide
+        sizes = sizes[-1:]
+    # Advantages sum to zero in a group, and so in any union of groups: the smallest is the group.
+    balanced = [s for s in sizes if np.abs(advantage.reshape(-1, s).mean(1)).max() < MATCH]
+    scores = np.where(np.isinf(scores), np.nan, scores)
+    for size in balanced:
+        for config, weights in _candidates(scores, advantage, size, batches):
+            gaps = _gaps(weights, scores, advantage, size, batches, config)
+            if np.abs(gaps).max() < MATCH:
+                return Recipe(size, config, weights)
+    if not balanced:
+        raise InputError(
+            "No block of consecutive rows shares a prompt and has advantages that sum to 0, so the "
+            "groups cannot be confirmed. If the rows were sorted or filtered, use --format table."
+        )
+    return Recipe(balanced[0], _MODES[0], None)
+
+
+def _candidates(
+    scores: np.ndarray, advantage: np.ndarray, size: int, batches: Groups
+) -> Iterator[tuple[dict[str, str], np.ndarray]]:
+    # TRL logs its rewards first and any extra columns after them.
+    count = scores.shape[1]
+    for rewards in range(count, 0, -1):
+        yield from ((config, 1.0 * (np.arange(count) < rewards)) for config in _MODES)
+    centred = Groups(np.arange(len(scores)) // size).centre(scores)
+    varying = centred.any(0)
+    if not varying.any() or np.linalg.matrix_rank(centred, rtol=1e-5) < varying.sum():
+        return  # collinear rewards could share their weight in any way
+    start = np.linalg.lstsq(centred, advantage)[0]
+    sample = batches.bounds[min(np.searchsorted(batches.bounds, 5000), len(batches))]
+    for config in _MODES:
+        data = (scores[:sample], advantage[:sample], size, Groups(batches.index[:sample]), config)
+        fitted = optimize.least_squares(_gaps, start, args=data).x
+        # Dividing by a spread hides the weights' common scale, so the largest is taken as 1.
+        if config["scale_rewards"] != "none":
+            yield config, np.where(varying, fitted / np.abs(fitted[varying]).max(), 1).round(3)
+        yield config, np.where(varying, fitted, 1).round(5)
+
+
+def _gaps(
+    weights: np.ndarray,
+    scores: np.ndarray,
+    advantage: np.ndarray,
+    size: int,
+    batches: Groups,
+    config: dict[str, str],
+) -> np.ndarray:
+    groups = Groups(np.arange(len(scores)) // size)
+    scores = np.where(weights == 0, np.nan, scores)  # an extra column never makes a row scorable
+    return advantage_parts(scores, weights, groups, batches, config).sum(1) - advantage

@@ -1,0 +1,5 @@
+"""The HTML report. It draws results and computes none."""
+
+from reward_lens.report.page import write_report
+
+__all__ = ["write_report"]

@@ -1,0 +1,86 @@
+"""The report's figures, as SVG data URIs. They hold none of the user's text."""
+
+import base64
+import io
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from reward_lens.measure.budget import FeatureClosure
+from reward_lens.measure.curve import Curve
+from reward_lens.measure.lande import Lande
+
+UP, DOWN, INK, GREY = "#b4531a", "#2563a8", "#1f2933", "#8793a1"
+MOST_POINTS = 1500
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "reward-lens"}
+
+
+def curve_chart(curve: Curve) -> str:
+    axes = _axes(3.4, 1.9)
+    level, band = np.array(curve.level), 1.96 * np.array(curve.change_stderr)
+    change = level - level[0]
+    axes.axhline(0, color=GREY, linewidth=0.6)
+    axes.fill_between(curve.steps, change - band, change + band, color=DOWN, alpha=0.18, lw=0)
+    axes.plot(curve.steps, change, color=DOWN, linewidth=1.5)
+    axes.set_xlabel("step", fontsize=8)
+    axes.set_ylabel("change", fontsize=8)
+    return _uri(axes)
+
+
+def waterfall_chart(budget: FeatureClosure, labels: dict[str, str]) -> str:
+    """From the prediction, through each measured term, to what was observed."""
+    terms = {labels[n]: t.total.value for n, t in budget.terms.items() if not (t.absent or t.zero)}
+    ends = np.cumsum([budget.predicted, *terms.values()])
+    axes = _axes(4.6, 0.6 + 0.24 * (len(terms) + 2))
+    axes.barh("predicted", budget.predicted, color=GREY)
+    colours = [UP if value > 0 else DOWN for value in terms.values()]
+    axes.barh(list(terms), list(terms.values()), left=ends[:-1], color=colours)
+    observed = budget.observed
+    reach = observed.high - observed.value
+    axes.barh(
+        "observed",
+        observed.value,
+        xerr=reach if np.isfinite(reach) else None,
+        color=INK,
+        ecolor=GREY,
+    )
+    axes.vlines(ends, np.arange(len(ends)) - 0.4, np.arange(len(ends)) + 1.4, GREY, lw=0.6)
+    axes.axvline(0, color=INK, linewidth=0.6)
+    axes.use_sticky_edges = False
+    axes.invert_yaxis()
+    return _uri(axes)
+
+
+def lande_chart(lande: Lande) -> str:
+    predicted, observed = (points.ravel() for points in lande.points)
+    shown = np.random.default_rng(0).permutation(len(predicted))[:MOST_POINTS]
+    axes = _axes(4.6, 3.2)
+    axes.plot(predicted[shown], observed[shown], ".", color=DOWN, alpha=0.35, markersize=4)
+    ends = np.array([predicted.min(), predicted.max()])
+    axes.plot(ends, ends, "--", color=GREY, linewidth=1, label="slope 1")
+    axes.plot(ends, lande.slope.value * ends, color=UP, linewidth=1.4, label="fitted")
+    axes.set_xlabel("predicted movement, in standard deviations", fontsize=8)
+    axes.set_ylabel("observed movement", fontsize=8)
+    axes.legend(fontsize=8, frameon=False)
+    return _uri(axes)
+
+
+def _axes(width: float, height: float) -> Axes:
+    axes = Figure((width, height), layout="tight").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8)
+    axes.locator_params(nbins=4)
+    axes.ticklabel_format(scilimits=(-3, 5))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.get_offset_text().set_fontsize(8)
+    return axes
+
+
+def _uri(axes: Axes) -> str:
+    image, figure = io.BytesIO(), axes.get_figure(root=True)
+    assert figure is not None
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure.savefig(image, format="svg", transparent=True, metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,0 +1,90 @@
+"""Fill the page's template and write it as one file that needs no network and runs no script."""
+
+import math
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from reward_lens.errors import InputError
+from reward_lens.measure.examination import Examination, diagnose
+from reward_lens.measure.run import Features
+from reward_lens.measure.stats import Estimate
+from reward_lens.record import RecordLike, open_record
+from reward_lens.report import charts
+from reward_lens.result import printable
+
+SIGNATURE = '<meta name="generator" content="reward-lens">'
+TERMS = {
+    "u_basis": ("other selection", "The part of the advantage that no listed feature explains."),
+    "u_batch": ("this batch's G", "How this batch's gradients differed from its neighbours'."),
+    "u_stale": ("stale rollouts", "Training on rollouts that older weights sampled."),
+    "u_clip": ("clipping", "What ratio clipping and loss masks removed."),
+    "u_KL": ("KL penalty", "The pull towards the reference policy."),
+    "u_entropy": ("entropy bonus", "The push towards more varied tokens."),
+    "u_momentum": (
+        "optimiser",
+        "Momentum, weight decay and rounding of the weights. With Adam's usual settings nine "
+        "tenths of a step comes from earlier batches, and with bfloat16 weights a small step can "
+        "round away to nothing.",
+    ),
+    "u_curv": ("curvature", "The gap between the real change and its first-order estimate."),
+    "u_MC": ("measurement noise", "Sampling, sketching, rounding and dropout."),
+}
+MEANINGS = {
+    "response_chars": "characters written",
+    "response_words": "words written",
+    "response_tokens": "tokens written",
+    "mean_word_length": "characters per word",
+    "repetition": "share of words that repeat an earlier one",
+    "truncated": "share of completions cut off by the length cap",
+}
+
+
+def write_report(
+    record: RecordLike, path: str | PathLike[str], features: Features = None
+) -> Examination:
+    """Diagnose the record and write the result to `path` as HTML. Returns that result."""
+    record, path = open_record(record), Path(path)
+    if path.is_file() and SIGNATURE.encode() not in path.read_bytes()[:1000]:
+        raise InputError(f"{path} exists and is not an earlier report. Choose another name.")
+    result = diagnose(record, features)
+    page = render("report.html", result=result, books=result.reconciliation, record=record)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    return result
+
+
+def render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("reward_lens.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    labels = {name: label for name, (label, _) in TERMS.items()}
+    environment.filters |= {
+        "curve_chart": charts.curve_chart,
+        "waterfall_chart": partial(charts.waterfall_chart, labels=labels),
+        "lande_chart": charts.lande_chart,
+        "heat": _heat,
+        "lines": lambda text: "\n".join(map(printable, text.split("\n"))),
+        "count": "{:,}".format,
+    }
+    environment.tests["finite"] = math.isfinite
+    return environment.get_template(template).render(terms=TERMS, meanings=MEANINGS, **values)
+
+
+def _heat(estimate: Estimate, spread: float) -> dict[str, Any]:
+    """A heat-map cell: selection in standard deviations, coloured only if it is clear of 0."""
+    value = estimate.value / spread
+    strength = 0.12 + 0.6 * np.clip(abs(value), 0, 1) if estimate.excludes_zero() else 0
+    colour = charts.UP if value > 0 else charts.DOWN
+    return {"value": value, "colour": f"{colour}{round(255 * strength):02x}", "clear": strength > 0}
