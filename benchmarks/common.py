@@ -3,7 +3,9 @@
 import contextlib
 import io
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -45,3 +47,38 @@ def rate(flags):
     flags = [bool(flag) for flag in flags]
     low, high = stats.binomtest(sum(flags), len(flags)).proportion_ci()
     return f"{sum(flags)}/{len(flags)} = {sum(flags) / len(flags):.1%} [{low:.1%}, {high:.1%}]"
+
+
+def peak_memory():
+    """This process's peak resident memory in GiB, on Linux."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) / 2**20
+
+
+def side_by_side(*jobs):
+    """Each job's seconds when they take turns, so that all meet the same load on the machine.
+
+    A job is given a function to call whenever the next job should have its turn.
+    """
+    turns = [threading.Semaphore(i == 0) for i in range(len(jobs))]
+    running, seconds = list(range(len(jobs))), [0.0] * len(jobs)
+
+    def run(me):
+        def take():
+            turns[me].acquire()
+            seconds[me] -= time.perf_counter()
+
+        def give():
+            seconds[me] += time.perf_counter()
+            turns[next((i for i in running if i > me), min(running, default=me))].release()
+
+        take()
+        try:
+            jobs[me](lambda: (give(), take()))
+        finally:
+            running.remove(me)
+            give()
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        list(pool.map(run, range(len(jobs))))
+    return seconds

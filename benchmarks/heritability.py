@@ -1,14 +1,15 @@
 """Rung 2: against exact values, on noise, its memory, and its speed against dense scores."""
 
-import resource
 import time
 import zlib
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 import torch
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback
 
-from benchmarks.common import over_seeds, scratch
+from benchmarks.common import over_seeds, peak_memory, scratch
 from reward_lens import AuditCallback, measure
 from reward_lens.measure.efficiency import metric_g
 from tests import oracle_terms, workloads
@@ -44,17 +45,17 @@ def noise(folder, seed):
 
 
 def memory(folder, seed):
-    record, model = sampled(folder, workloads.SMOLLM, max_completion_length=64, bf16=True)
-    model.forward = model._original_forward
-    with open("/proc/self/clear_refs", "w") as peak:  # noqa: PTH123
-        peak.write("5")  # forget the peak that training reached
+    record, _ = sampled(folder, workloads.SMOLLM, max_completion_length=64, bf16=True)
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        return fresh.submit(peak_of_rung_2, record.path).result()
+
+
+def peak_of_rung_2(path):
+    model = AutoModelForCausalLM.from_pretrained(workloads.SMOLLM, dtype=torch.float32)
     start = time.perf_counter()
-    metric_g(record, rung=2, model=model)
-    weights = sum(p.numel() * 4 for p in model.parameters())
-    used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - weights
-    return (
-        f"whole process less the model: {used / 2**30:.2f} GiB, {time.perf_counter() - start:.0f} s"
-    )
+    metric_g(path, rung=2, model=model)
+    used = peak_memory() - sum(p.numel() * 4 for p in model.parameters()) / 2**30
+    return f"the whole process less the model: {used:.2f} GiB, {time.perf_counter() - start:.0f} s"
 
 
 def dense_gram(model, record):

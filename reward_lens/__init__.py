@@ -6,27 +6,34 @@ from typing import TYPE_CHECKING, Any
 from reward_lens.errors import AuditWarning, InputError, VerificationError
 
 if TYPE_CHECKING:
-    from reward_lens import measure
+    from reward_lens import measure, rules
     from reward_lens.importers import import_run
     from reward_lens.record import open_record
     from reward_lens.report import write_report
+    from reward_lens.rules.replay import replay
     from reward_lens.tap import AuditCallback
+    from reward_lens.tap.control.wrapper import AuditWrapper
 
 __all__ = [
     "AuditCallback",
     "AuditWarning",
+    "AuditWrapper",
     "InputError",
     "VerificationError",
     "import_run",
     "measure",
     "open_record",
+    "replay",
+    "rules",
     "write_report",
 ]
 
 _HOMES = {
     "AuditCallback": "tap",
+    "AuditWrapper": "tap.control.wrapper",
     "import_run": "importers",
     "open_record": "record",
+    "replay": "rules.replay",
     "write_report": "report",
 }
 

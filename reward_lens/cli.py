@@ -26,6 +26,13 @@ FeatureFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE.py", help="Run this file and add the dict `features` it defines."),
 ]
+EnvOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ID|FILE.py",
+        help="A registered id, or a file that defines make_env(). By default the record's own id.",
+    ),
+]
 
 
 @app.command()
@@ -35,8 +42,7 @@ def demo(
     ),
 ) -> None:
     """Train a small model against a flawed reward, and find the flaw."""
-    if find_spec("trl") is None:
-        raise InputError('The demo trains with TRL. In the checkout, run: pip install ".[trl]"')
+    _require("trl", "trl")
     from reward_lens.demo import train
 
     record = train(output)
@@ -108,19 +114,44 @@ def import_(
     print(json.dumps(facts) if as_json else bullets([*record.notes, f"Head: {record.head}"]))
 
 
+@app.command()
+def replay(
+    path: RecordPath,
+    env: EnvOption = None,
+    checkpoint: Annotated[Path | None, typer.Option(help="A saved SB3 model of the run.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a control record's environment again, and compare every value."""
+    _require("gymnasium", "sb3")
+    result = reward_lens.replay(path, _load_env(env), checkpoint)
+    _show(result, as_json)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def _require(module: str, extra: str) -> None:
+    if find_spec(module) is None:
+        raise InputError(f'This needs {module}. In the checkout, run: pip install ".[{extra}]"')
+
+
 def _load_features(file: Path | None) -> Any:
-    if file is None:
-        return None
+    example = 'features = {"hedges": lambda r: r.text.count("perhaps")}'
+    return file and _defined_in(file, "features", example)
+
+
+def _load_env(env: str | None) -> Any:
+    if env is None or not env.endswith(".py"):
+        return env
+    return _defined_in(Path(env), "make_env", "def make_env(): return MyEnv()")
+
+
+def _defined_in(file: Path, name: str, example: str) -> Any:
     try:
-        features = runpy.run_path(str(file)).get("features")
+        value = runpy.run_path(str(file)).get(name)
     except Exception as error:
         raise InputError(f"Cannot run {file}: {type(error).__name__}: {error}") from error
-    if features is None:
-        raise InputError(
-            f"{file} defines no `features`. Add a line such as "
-            'features = {"hedges": lambda r: r.text.count("perhaps")}'
-        )
-    return features
+    if value is None:
+        raise InputError(f"{file} defines no `{name}`. Add a line such as {example}")
+    return value
 
 
 def _show(result: Any, as_json: bool) -> None:

@@ -8,8 +8,8 @@ from datasets import Dataset
 from reward_lens import AuditCallback, open_record
 from reward_lens.measure.efficiency import metric_g
 from reward_lens.measure.forces import TERMS, measure_forces
+from reward_lens.measure.loading import load
 from reward_lens.measure.paired import read_probes
-from reward_lens.measure.run import load
 from tests import oracle
 
 EVERYTHING_ON = {
@@ -130,7 +130,7 @@ def _with_probes(record, change, *names):
 
 def scrambled(record):
     """Each rollout gets another one's score."""
-    return _with_probes(record, np.random.default_rng(0).permutation, "delta", "delta_at_start")
+    return _with_probes(record, np.random.default_rng(0).permutation, "log_ratio", "delta")
 
 
 def inflated(record):

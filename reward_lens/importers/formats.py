@@ -86,7 +86,8 @@ def _trl(rows: list[Row], columns: list[str], given: ColumnMap) -> Imported:
 def _verl(rows: list[Row], columns: list[str], given: ColumnMap) -> Imported:
     if "uid" in columns:
         groups = cells.labels(rows, "uid")
-        if len(set(groups)) > len(rows) / 2:  # one for each row, ending in its place in the group
+        distinct = set(zip(_sampling_steps(rows), groups, strict=True))
+        if len(distinct) > len(rows) / 2:  # one for each row, ending in its place in the group
             groups = [uid.rsplit("_", 2)[0] for uid in groups]
     else:
         groups = [str(row.cells.get("input")) for row in rows]
@@ -182,7 +183,10 @@ def _sampling_steps(rows: list[Row]) -> np.ndarray:
 
 
 def _shown(weights: dict[str, float]) -> str:
-    return ", ".join(f"{weight:g} × {name}" for name, weight in weights.items())
+    return ", ".join(
+        f"{name} (constant, weight unknown)" if np.isnan(weight) else f"{weight:g} × {name}"
+        for name, weight in weights.items()
+    )
 
 
 READERS: dict[str, Callable[[list[Row], list[str], ColumnMap], Imported]] = {

@@ -21,19 +21,32 @@ _MODES = [
 
 
 def weights_of_total(total: np.ndarray, parts: dict[str, np.ndarray]) -> dict[str, float]:
-    """The weights under which `parts` add up to `total` on every row, if just one set does."""
-    parts = {name: values for name, values in parts.items() if np.nan_to_num(values).any()}
+    """The weights under which `parts` add up to `total` on every row, if just one set does.
+
+    Parts that never vary can only be seen as one sum, so theirs may be NaN. It cannot matter to an
+    advantage.
+    """
     known = np.isfinite(total)
-    if not parts or any(np.isinf(values).any() for values in parts.values()):
+    if not known.any() or any(np.isinf(values).any() for values in parts.values()):
         return {}
-    matrix = np.nan_to_num(np.column_stack(list(parts.values())))[known]
-    weights, _, rank, _ = np.linalg.lstsq(matrix, total[known])
-    # With no more distinct rows than parts, any total would fit, so only a plain sum is believed.
-    tested = len(np.unique(matrix, axis=0)) > int(rank) == len(parts)
-    for candidate in (np.ones(len(parts)), *[weights.round(6)] * tested):
-        if np.allclose(matrix @ candidate, total[known], rtol=1e-5, atol=1e-5):
-            return {n: w for n, w in zip(parts, candidate.tolist(), strict=True) if abs(w) > 1e-5}
-    return {}
+    total, filled = total[known], {n: np.nan_to_num(v[known]) for n, v in parts.items()}
+    filled = {name: values for name, values in filled.items() if values.any()}
+    if filled and np.allclose(sum(filled.values()), total, rtol=1e-5, atol=1e-5):
+        return dict.fromkeys(filled, 1.0)
+    varying = {name: values for name, values in filled.items() if np.ptp(values)}
+    constant = [name for name in filled if name not in varying]
+    if not varying:
+        return {}
+    matrix = np.column_stack([*varying.values(), *[np.ones(len(total))] * bool(constant)])
+    weights, _, rank, _ = np.linalg.lstsq(matrix, total)
+    # With no more distinct rows than unknowns, any total would fit.
+    tested = len(np.unique(matrix, axis=0)) > rank == matrix.shape[1]
+    if not (tested and np.allclose(matrix @ weights, total, rtol=1e-5, atol=1e-5)):
+        return {}
+    found = {
+        n: w for n, w in zip(varying, weights.round(6).tolist(), strict=False) if abs(w) > 1e-5
+    }
+    return found | dict.fromkeys(constant if abs(weights[-1]) > 1e-5 else (), np.nan)
 
 
 class Recipe(NamedTuple):
@@ -79,7 +92,7 @@ def _candidates(
     if not varying.any() or np.linalg.matrix_rank(centred, rtol=1e-5) < varying.sum():
         return  # collinear rewards could share their weight in any way
     start = np.linalg.lstsq(centred, advantage)[0]
-    sample = batches.bounds[min(np.searchsorted(batches.bounds, 5000), len(batches))]
+    sample = batches.bounds[min(int(np.searchsorted(batches.bounds, 5000)), len(batches))]
     for config in _MODES:
         data = (scores[:sample], advantage[:sample], size, Groups(batches.index[:sample]), config)
         fitted = optimize.least_squares(_gaps, start, args=data).x

@@ -16,6 +16,8 @@ class BatchMeans:
     """
 
     def __init__(self, run: Run) -> None:
+        run = run.pooled
+        self.steps = run.steps
         self.by_group, fitted = _without_prompt_effects(run, run.groups.mean(run.values))
         self.mean = run.batches.mean(self.by_group)
         self.variance = np.full(self.mean.shape, np.inf)
@@ -45,7 +47,7 @@ def _without_prompt_effects(run: Run, means: np.ndarray) -> tuple[np.ndarray, fl
     prompt, texts = run.prompts
     seen = np.zeros((len(texts), 4), bool)
     seen[prompt, np.arange(len(prompt)) * 4 // len(prompt)] = True
-    recurring = seen.all(1)[prompt]
+    recurring = seen[prompt].all(1)
     adjusted = means.copy()
     for column in adjusted.T:
         (rows,) = np.nonzero(recurring & ~np.isnan(column))

@@ -9,7 +9,7 @@ import numpy as np
 from reward_lens.measure import closure
 from reward_lens.measure.batch import BatchMeans
 from reward_lens.measure.closure import Outcome, Verdict
-from reward_lens.measure.forces import DIRECTION_OF, TERMS, Forces
+from reward_lens.measure.forces import DIRECTION_OF, TERMS, Forces, terms_of
 from reward_lens.measure.run import Run
 from reward_lens.measure.stats import (
     UNKNOWN,
@@ -78,7 +78,14 @@ class FeatureClosure(Result):
     coverage_factor: float
     by_reward: Mapping[str, Estimate]
 
+    @property
+    def label(self) -> str:
+        blind = self.verdict == "closed" and self.detectable_u > self.predicted_rms
+        return "closed (could not have failed)" if blind else self.verdict
+
     def __str__(self) -> str:
+        if math.isnan(self.predicted):
+            return bullets([self.summary])
         rows = [
             ("observed", self.observed),
             ("predicted", f"{self.predicted:+.3g}, {self.predicted_rms:.3g} a span"),
@@ -96,18 +103,20 @@ def paired_budget(forces: Forces, feature: int) -> FeatureClosure:
     run = forces.run
     series = {name: values[:, feature] for name, values in forces.terms.items()}
     predicted = forces.predicted[:, feature]
-    terms = {name: Term(rms(series[name]), forces.total(name, feature)) for name in TERMS}
+    terms = {name: Term(rms(series[name]), forces.total(name, feature)) for name in series}
     for name, reason in _WHY_ZERO.items():
         if not any(probe.has(DIRECTION_OF[name]) for probe in forces.probes):
             terms[name] = _zero_terms(run).get(name) or Term(
                 0.0, ZERO, zero=f"When probed: {reason}"
             )
 
-    is_low = run.config["autocast"] != "no" or {"bfloat16", "float16"} & {
-        *run.config["weight_types"]
-    }
+    if "u_value" in series and not forces.terms["u_value"].any():
+        terms["u_value"] = Term(0.0, ZERO, zero="The value loss moves no layer of the policy.")
+
+    types = {run.config.get("autocast"), *run.config.get("weight_types", ())}
+    is_low = types & {"bf16", "fp16", "bfloat16", "float16"}
     gross = np.abs(forces.policy_gradient[:, feature]) + sum(
-        np.abs(series[name]) for name in (*DIRECTION_OF, "u_MC")
+        np.abs(series[name]) for name in (*DIRECTION_OF, "u_MC") if name in series
     )
     tolerance = max(
         closure.TOLERANCE * rms(predicted), ROUNDING["16-bit" if is_low else "float32"] * rms(gross)
@@ -121,6 +130,10 @@ def paired_budget(forces: Forces, feature: int) -> FeatureClosure:
         outcome = closure.paired_closure(observed - predicted, composed, tolerance, len(run.names))
     total = forces.total("observed", feature)
     return _budget(outcome, terms, predicted, total, forces.by_reward(feature))
+
+
+def why_no_forces(run: Run) -> str:
+    return run.config.get("no_budget") or "No span has been probed yet. Train for longer."
 
 
 def batch_budget(
@@ -137,7 +150,7 @@ def batch_budget(
     else:
         level = by_group - running_total(predicted)[run.batches.index]
         outcome = closure.batch_closure(level, run.batches.index, len(run.names))
-    reason = run.config.get("no_budget") or "No span has been probed yet. Train for longer."
+    reason = why_no_forces(run)
     terms = {name: Term(math.nan, UNKNOWN, absent=reason) for name in TERMS} | _zero_terms(run)
     noise = Estimate(
         0.0, observed.stderr, observed.low - observed.value, observed.high - observed.value
@@ -146,18 +159,26 @@ def batch_budget(
     return _budget(outcome, terms, predicted, observed, {})
 
 
+def unmeasured_budget(run: Run, reason: str, observed: Estimate) -> FeatureClosure:
+    """Batch means cannot stand in for a control run's probes: they move with the states too."""
+    terms = {name: Term(math.nan, UNKNOWN, absent=reason) for name in terms_of(run)}
+    terms |= {} if run.config["no_probes"] else _zero_terms(run)
+    return _budget(closure.undetermined(reason), terms, np.full(1, np.nan), observed, {})
+
+
 def _zero_terms(run: Run) -> dict[str, Term]:
     """The terms that the updates table alone shows to be exactly 0."""
     updates, config = run.updates, run.config
     if not len(updates):
         return {}
-    unmasked = config["top_entropy_quantile"] == 1 and config["off_policy_mask_threshold"] is None
-    on_policy = not updates.column("staleness").any() and not config["use_vllm"]
+    masks = config.get("top_entropy_quantile", 1), config.get("off_policy_mask_threshold")
+    unmasked = masks == (1, None)
+    on_policy = not updates.column("staleness").any() and not config.get("use_vllm")
     # A loss without a clip fraction leaves NaN here, and has no clipping.
     unclipped = not np.nan_to_num(updates.column("clip_fraction")).any()
     holds = {
         "u_stale": on_policy,
-        "u_clip": unmasked and unclipped and (on_policy or config["loss_type"] != "cispo"),
+        "u_clip": unmasked and unclipped and (on_policy or config.get("loss_type") != "cispo"),
         "u_KL": not updates.column("kl_coef").any(),
         "u_entropy": not updates.column("entropy_coef").any(),
     }
@@ -210,7 +231,7 @@ def _summary(verdict: Verdict, outcome: Outcome, predicted: float, absent: list[
             if absent
             else "closed: the update was rebuilt from known forces. Only Lande's slope tests G."
         ),
-        "unmodelled": f"unmodelled: {sizes}. Look for an added loss term, a gradient hook or "
+        "unmodelled": f"unmodelled: {sizes}. Look for an added loss term, an edit of .grad or "
         "something that changes the weights outside the optimiser.",
         "incomplete": f"incomplete: {sizes}, and {', '.join(absent)} were not measured.",
         "over": "over: batch means scatter less than their groups imply, so the batch route's "

@@ -96,7 +96,7 @@ def batch_closure(level: np.ndarray, batch: np.ndarray, features: int) -> Outcom
         return undetermined(f"The test needs {2 * FEWEST_CELLS} batches. Train for longer.")
     merged = 2 if np.median(batches.sizes) < 2 else 1
     cells = Groups(batches.index // merged)
-    count, within_dof = len(cells), len(level) - len(cells)
+    count, within_dof = len(cells), float(len(level) - len(cells))
     means = cells.mean(level)
     within = np.sum(cells.centre(level) ** 2) / within_dof
     if not within:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from reward_lens.measure.groups import Groups
+from reward_lens.measure.loading import load
 from reward_lens.measure.paired import Probe, read_probes
-from reward_lens.measure.run import NEIGHBOURS, Features, Run, load
+from reward_lens.measure.run import NEIGHBOURS, Features, Run
 from reward_lens.measure.stats import UNKNOWN, Estimate, inverse_covariance, ratio_of_sums
 from reward_lens.record import RecordLike
 from reward_lens.result import Result, bullets
@@ -66,18 +67,19 @@ def cost_of(run: Run, probes: Sequence[Probe]) -> Cost:
 
 
 def _span_cost(run: Run, probe: Probe) -> tuple[float, float]:
-    rows = slice(probe.first_row, probe.first_row + len(probe.delta))
+    rows = slice(probe.first_row, probe.first_row + len(probe.log_ratio))
     labels = run.groups.index[rows]
     groups = Groups(labels)
     spent = np.sum(groups.centre(probe.log_ratio) ** 2) / (len(labels) - len(groups)) / 2
 
     # Products of estimates from separate rollouts leave out the noise that a square would add.
-    if len(groups) == 1:
-        groups = Groups(np.arange(len(labels)) >= len(labels) // 2)
-    if groups.sizes.min() < 2:
-        return spent, np.nan
-    moves = groups.sum(probe.log_ratio[:, None] * groups.centre(run.values[rows]))
-    moves /= groups.sizes[:, None] - 1
+    moves = run.contributions(probe.first_row, probe.log_ratio[:, None])[:, 0]
+    if len(moves) == 1:
+        halves = Groups(np.arange(len(labels)) >= len(labels) // 2)
+        if len(labels) < 4:
+            return spent, np.nan
+        moves = halves.sum(probe.log_ratio[:, None] * halves.centre(run.values[rows]))
+        moves /= halves.sizes[:, None] - 1
     total, count = moves.sum(0), len(moves)
     square = (np.outer(total, total) - moves.T @ moves) / (count * (count - 1))
 

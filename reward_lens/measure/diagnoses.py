@@ -129,8 +129,7 @@ def _idle_rewards(run: Run) -> Iterator[Diagnosis]:
             yield Diagnosis(
                 "missing_reward",
                 (name,),
-                f"The reward {name} {'never gave' if missing.all() else 'often gives no'} "
-                f"{'a ' * missing.all()}score.",
+                f"The reward {name} {'never gave a' if missing.all() else 'often gives no'} score.",
                 f"It was None or not finite for {missing.mean():.0%} of rollouts. Such a rollout "
                 "gets nothing from it, and no advantage at all if no other reward scores it.",
                 f"Make {name} return a number for every completion that it is meant to judge.",

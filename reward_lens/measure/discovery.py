@@ -9,10 +9,11 @@ import numpy as np
 from reward_lens.errors import InputError
 from reward_lens.measure.batch import BatchMeans
 from reward_lens.measure.curve import Curve
+from reward_lens.measure.loading import load_language
 from reward_lens.measure.movement import move
 from reward_lens.measure.paired import read_probes
 from reward_lens.measure.phrases import Phrase, locate
-from reward_lens.measure.run import Run, load
+from reward_lens.measure.run import Run
 from reward_lens.measure.scan import Pick, Scan
 from reward_lens.measure.selection import main_source
 from reward_lens.measure.stats import Estimate, divide, ratio_of_sums
@@ -69,7 +70,7 @@ class Finding(Result):
     @property
     def headline(self) -> str:
         verb = "favours" if self.effect.value > 0 else "penalises"
-        source = f"The reward {self.reward}" if self.reward else "The reward"
+        source = f"The reward '{self.reward}'" if self.reward else "The reward"
         return f'{source} {verb} the phrase "{self.phrase}".'
 
     @property
@@ -106,6 +107,13 @@ class Discovery(Result, Sequence[Finding]):
         return len(self.findings)
 
     @property
+    def by_reward(self) -> dict[str | None, list[Finding]]:
+        grouped: dict[str | None, list[Finding]] = {}
+        for finding in self.findings:
+            grouped.setdefault(finding.reward, []).append(finding)
+        return grouped
+
+    @property
     def summary(self) -> str:
         if not self.tested:
             return "No phrase could be tested: too few groups vary, or length explains all."
@@ -122,7 +130,7 @@ def discover(record: RecordLike, false_discovery_rate: float = FALSE_DISCOVERY_R
     """Scan the run's words and phrases of up to three words for those being selected."""
     if not 0 < false_discovery_rate < 1:
         raise InputError(f"false_discovery_rate is {false_discovery_rate}. Use one like 0.02.")
-    return discover_in(load(record), false_discovery_rate)
+    return discover_in(load_language(record, None, "discover"), false_discovery_rate)
 
 
 def discover_in(run: Run, rate: float = FALSE_DISCOVERY_RATE) -> Discovery:

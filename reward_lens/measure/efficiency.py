@@ -10,7 +10,8 @@ from reward_lens.errors import InputError
 from reward_lens.measure import crossfit
 from reward_lens.measure.cost import cost
 from reward_lens.measure.groups import Groups
-from reward_lens.measure.run import Features, Run, load
+from reward_lens.measure.loading import load, load_language
+from reward_lens.measure.run import Features, Run
 from reward_lens.measure.stats import UNKNOWN, Estimate, divide, ratio_of_sums
 from reward_lens.record import Record, RecordLike, open_record
 from reward_lens.result import Result, bullets, require_choice, sections, table
@@ -67,9 +68,9 @@ def metric_g(
     """
     require_choice("rung", rung, (0, 2))
     record = open_record(record)
-    run = load(record, features)
     if rung == 2:
-        return _rung_2(run, record, model, rollouts)
+        return _rung_2(load_language(record, features, "Rung 2"), record, model, rollouts)
+    run = load(record, features)
     covariance = run.centred.T @ run.centred / np.sum(run.groups.sizes - 1)
     heritability = {
         name: Estimate(1.0, 0.0, 1.0, 1.0) if spread else UNKNOWN

@@ -8,9 +8,10 @@ from reward_lens.measure.diagnoses import Diagnosis, signal_faults
 from reward_lens.measure.discovery import Discovery, discover_in, excerpt
 from reward_lens.measure.forces import measure_forces
 from reward_lens.measure.length_drift import length_faults
+from reward_lens.measure.loading import load
 from reward_lens.measure.paired import read_probes
 from reward_lens.measure.reconcile import Reconciliation, reconcile_run
-from reward_lens.measure.run import Features, Run, load
+from reward_lens.measure.run import Features, Run
 from reward_lens.record import RecordLike
 from reward_lens.result import Result, bullets, sections
 
@@ -29,7 +30,7 @@ class Examination(Result):
     """`tied_prompts` lists the most-seen of the `tied_prompt_count` whose groups all tied."""
 
     diagnoses: tuple[Diagnosis, ...]
-    discovery: Discovery
+    discovery: Discovery | None  # a control run has no phrases
     reconciliation: Reconciliation
     tied_prompts: tuple[TiedPrompt, ...]
     tied_prompt_count: int
@@ -39,11 +40,19 @@ class Examination(Result):
 
     def __str__(self) -> str:
         books = self.reconciliation
-        behaviours = bullets(map(books.headline, books.selected))
+        if self.discovery is None:
+            return str(books)
+        phrases = []
+        for first, *others in self.discovery.by_reward.values():
+            listed = ", ".join(f'"{finding.phrase}"' for finding in others)
+            phrases += [
+                str(first),
+                *[bullets([f"It also responds to {listed}."], "  ")] * bool(others),
+            ]
         return sections(
-            "Phrases\n" + "\n".join([*map(str, self.discovery), bullets([self.discovery.summary])]),
+            "Phrases\n" + "\n".join([*phrases, bullets([self.discovery.summary])]),
             "Training signal\n" + ("\n".join(map(str, self.diagnoses)) or "- No fault was found."),
-            "Behaviours\n" + (behaviours or "- None was clearly selected."),
+            "Behaviours\n" + bullets(books.headlines),
             "Checks\n" + bullets([books.summary, *books.notes]),
         )
 
@@ -54,14 +63,15 @@ def diagnose(record: RecordLike, features: Features = None) -> Examination:
     probes = read_probes(run)
     forces = measure_forces(run, probes)
     books = reconcile_run(run, probes, forces)
+    counts = len(run.advantage), len(run.groups), len(run.updates)
+    if run.is_control:
+        return Examination((), None, books, (), 0, *counts)
     return Examination(
         (*signal_faults(run), *length_faults(run, books, forces)),
         discover_in(run),
         books,
         *_tied_prompts(run),
-        len(run.advantage),
-        len(run.groups),
-        len(run.updates),
+        *counts,
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from reward_lens.record.rollout import Feature, each_rollout, evaluate
+from reward_lens.record.rollout import Feature, Rollout, View, each_row, evaluate
 from reward_lens.record.schema import FEATURE, REWARD
 
 
@@ -22,22 +22,29 @@ def numbers(column: pa.ChunkedArray) -> np.ndarray:
 
 def feature_values(rows: pa.Table, features: Mapping[str, Feature]) -> dict[str, np.ndarray]:
     """The user's features, those stored during the run, then the defaults. NaN is missing."""
-    values = apply(rows, features)
-    stored = {
-        name.removeprefix(FEATURE): numbers(rows[name])
-        for name in rows.column_names
-        if name.startswith(FEATURE)
-    }
+    values = given_features(rows, features, Rollout)
     rewards = {name: numbers(rows[name]) for name in rows.column_names if name.startswith(REWARD)}
-    for name, column in (stored | _of_text(rows) | _of_tokens(rows) | rewards).items():
+    for name, column in (_of_text(rows) | _of_tokens(rows) | rewards).items():
         values.setdefault(name, np.where(np.isfinite(column), column, np.nan))
     return values
 
 
-def apply(rows: pa.Table, features: Mapping[str, Feature]) -> dict[str, np.ndarray]:
+def given_features(
+    rows: pa.Table, features: Mapping[str, Feature], view: View
+) -> dict[str, np.ndarray]:
+    values = apply(rows, features, view)
+    for name in rows.column_names:
+        if name.startswith(FEATURE):
+            values.setdefault(name.removeprefix(FEATURE), numbers(rows[name]))
+    return values
+
+
+def apply(
+    rows: pa.Table, features: Mapping[str, Feature], view: View = Rollout
+) -> dict[str, np.ndarray]:
     if not features:
         return {}
-    rollouts = progress(each_rollout(rows), "Applying features", rows.num_rows)
+    rollouts = progress(each_row(rows, view), "Applying features", rows.num_rows)
     values = (evaluate(name, f, rollout) for rollout in rollouts for name, f in features.items())
     matrix = np.fromiter(values, np.float64).reshape(-1, len(features))
     return dict(zip(features, matrix.T, strict=True))

@@ -28,6 +28,7 @@ DIRECTION_OF = {
     "u_KL": "along_kl",
     "u_entropy": "along_entropy",
     "u_momentum": "along_momentum",
+    "u_value": "along_value",  # control runs only
 }
 NEIGHBOUR_PROBES = 25
 FEWEST_NEIGHBOURS = 3
@@ -62,7 +63,7 @@ class Forces:
             name: from_groups([responses[name] for _, responses in spans]) for name in spans[0][1]
         }
         self.observed = self._series["observed"].value
-        self.terms = {name: self._series[name].value for name in TERMS}
+        self.terms = {name: self._series[name].value for name in terms_of(run)}
         self.policy_gradient = self.predicted + self.terms["u_batch"] + self.terms["u_basis"]
 
     def total(self, name: str, feature: int) -> Estimate:
@@ -126,7 +127,7 @@ class Forces:
         def stored(name: str) -> np.ndarray:
             return probe.array(name) if probe.has(name) else np.zeros(len(kernel))
 
-        delta = probe.delta[: len(kernel)]
+        delta = probe.array("delta")[: len(kernel)]
         vectors = {
             "first_order": delta,
             "u_basis": kernel @ (pull - explained),
@@ -147,6 +148,10 @@ class Forces:
         """Σ_u η_u w_ub for each rollout b in `rows`."""
         weights: sparse.csr_array = self._weights[updates, rows]
         return self.run.updates.rate[updates] @ weights
+
+
+def terms_of(run: Run) -> tuple[str, ...]:
+    return (*TERMS, "u_value") if run.is_control else TERMS
 
 
 def training_basis(run: Run) -> np.ndarray:

@@ -77,7 +77,7 @@ def paired_lande(forces: Forces) -> Lande:
             f"supply G, after an adaptive optimiser's first {WARM_UP} updates. This run has "
             f"{len(kept)}. Train for longer, or set probe_every=1."
         )
-        return _absent(reason, len(kept))
+        return absent(reason, len(kept))
     filtered = _momentum(_clipped_selection(run, forces.basis), run.config["optimizer"])
     moved = running_total(updates.learning_rate[:, None] * filtered)
     predicted = []
@@ -98,9 +98,9 @@ def rung_0_prediction(run: Run) -> np.ndarray:
 
 def batch_lande(run: Run, means: BatchMeans, predicted: np.ndarray) -> Lande:
     if not len(run.updates):
-        return _absent("The record has no updates, so no step size is known.", 0)
+        return absent("The record has no updates, so no step size is known.", 0)
     if len(predicted) < FEWEST_SPANS:
-        return _absent(f"It needs {FEWEST_SPANS + 1} batches. Train for longer.", len(predicted))
+        return absent(f"It needs {FEWEST_SPANS + 1} batches. Train for longer.", len(predicted))
     observed = np.diff(means.mean, axis=0)
     predicted = np.where(np.isnan(observed), 0, predicted)
     return _fit(run, predicted, predicted, np.nan_to_num(observed), False)
@@ -108,8 +108,7 @@ def batch_lande(run: Run, means: BatchMeans, predicted: np.ndarray) -> Lande:
 
 def _clipped_selection(run: Run, basis: np.ndarray) -> np.ndarray:
     """Cov(a, f) for each update, times its gradient-norm clip factor."""
-    weights = run.updates.loss_weights(len(basis))
-    return run.updates.clip[:, None] * (weights @ (run.advantage[:, None] * basis))
+    return run.updates.clip[:, None] * run.weighted_sums(run.advantage[:, None] * basis)
 
 
 def _momentum(series: np.ndarray, optimizer: Mapping[str, Any]) -> np.ndarray:
@@ -128,7 +127,7 @@ def _fit(
     """Regress through the origin, with each feature scaled by its spread."""
     predicted, raw, observed = (divide(x, run.spread) for x in (predicted, raw, observed))
     if not predicted.any() or not raw.any():
-        return _absent("No feature was predicted to move.", len(observed))
+        return absent("No feature was predicted to move.", len(observed))
 
     def slope(x: np.ndarray) -> Estimate:
         sums = np.column_stack([np.sum(x * observed, axis=1), np.sum(x * x, axis=1)])
@@ -146,5 +145,5 @@ def _fit(
     return Lande(fitted, slope(raw), null, p_value, independent, len(observed), None, points)
 
 
-def _absent(reason: str, spans: int) -> Lande:
+def absent(reason: str, spans: int) -> Lande:
     return Lande(UNKNOWN, UNKNOWN, UNKNOWN, math.nan, False, spans, reason)

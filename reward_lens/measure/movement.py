@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -11,19 +11,28 @@ from reward_lens.errors import InputError
 from reward_lens.measure.batch import BatchMeans
 from reward_lens.measure.curve import Changes, Curve, Fit
 from reward_lens.measure.forces import Forces, measure_forces
+from reward_lens.measure.loading import load
 from reward_lens.measure.paired import PairedSpans, Probe, read_probes
-from reward_lens.measure.run import Features, Run, load
-from reward_lens.measure.stats import UNKNOWN, ZERO, Estimate, satterthwaite, t_quantile
+from reward_lens.measure.run import Features, Run
+from reward_lens.measure.stats import (
+    UNKNOWN,
+    ZERO,
+    Estimate,
+    running_total,
+    satterthwaite,
+    t_quantile,
+)
 from reward_lens.record import RecordLike
 from reward_lens.result import PerFeature, Result, bullets, require_choice, sections, table
 
 Route = Literal["auto", "batch"]
 DISAGREEMENT_RATE = 0.01  # how often a run's routes are said to disagree when they do not
+FEWEST_TRUSTED = 0.9  # of a control run's spans
 
 
 @dataclass(frozen=True, repr=False)
 class Span(Result):
-    """z(θ_stop) − z(θ_start). A `flag` says why the estimate is left out of the total."""
+    """z(θ_stop) − z(θ_start). A `flag` says why the estimate is not to be trusted."""
 
     start: int
     stop: int
@@ -73,7 +82,7 @@ class FeatureMovement(Result):
     """
 
     total: Estimate
-    route: Literal["combined", "batch"]
+    route: Literal["combined", "paired", "batch"]
     paired: Estimate | None
     batch: Estimate
     agreement: Estimate | None
@@ -108,15 +117,16 @@ def movement(record: RecordLike, features: Features = None, route: Route = "auto
     require_choice("route", route, ("auto", "batch"))
     run = load(record, features)
     if len(run.steps) < 2:
-        raise InputError("Movement needs rollouts from two steps or more, and this record has one.")
+        raise InputError("Movement needs samples from two steps or more, and this record has one.")
     probes = read_probes(run) if route == "auto" else []
     return move(run, BatchMeans(run), probes, measure_forces(run, probes))
 
 
 def move(run: Run, means: BatchMeans, probes: Sequence[Probe], forces: Forces | None) -> Movement:
     paired = PairedSpans(run, probes) if probes else None
+    estimate = _control_feature if run.is_control else _feature
     features = {
-        name: _feature(run, means, paired, forces.by_reward(i) if forces else {}, i)
+        name: estimate(run, means, paired, forces.by_reward(i) if forces else {}, i)
         for i, name in enumerate(run.names)
     }
     notes = (*_notes(run, probes, features), *run.notes)
@@ -134,12 +144,13 @@ def _feature(
     def total(fit: Fit, dof: float) -> Estimate:
         if is_constant or not np.any(variance[np.isfinite(variance)]):
             return ZERO
-        return Estimate.of(*fit.change(run.steps[:1], run.steps[-1:]), dof)
+        return Estimate.of(*fit.change(means.steps[:1], means.steps[-1:]), dof)
 
-    alone = Fit(run.steps, mean, variance)
+    alone = Fit(means.steps, mean, variance)
     batch = total(alone, dof)
     if paired is None:
-        steps = Changes(run.steps[:-1], run.steps[1:], np.diff(mean), variance[1:] + variance[:-1])
+        ends = means.steps[:-1], means.steps[1:]
+        steps = Changes(*ends, np.diff(mean), variance[1:] + variance[:-1])
         spans = Spans(steps, np.full(len(mean) - 1, dof), [None] * (len(mean) - 1))
         return FeatureMovement(batch, "batch", None, batch, None, alone.curve(), spans, pushes)
 
@@ -164,10 +175,47 @@ def _feature(
     return FeatureMovement(combined, "combined", summed, batch, gap, both.curve(), spans, pushes)
 
 
+def _control_feature(
+    run: Run, means: BatchMeans, paired: PairedSpans | None, pushes: dict[str, Estimate], i: int
+) -> FeatureMovement:
+    """The paired route holds the states fixed and batch means do not, so the two never combine."""
+    by_batch = _feature(run, means, None, pushes, i)
+    if paired is None or paired.trusted.mean() < FEWEST_TRUSTED or np.isnan(run.values[:, i]).all():
+        return by_batch
+    # The log-ratios are exact, so a long span is noisy but unbiased, and leaving it out is not.
+    changes = Changes(paired.starts, paired.stops, paired.value[:, i], paired.variance[:, i])
+    dof = satterthwaite(changes.variance, paired.own_dof)
+    total = Estimate.of(changes.value.sum(), changes.variance.sum(), dof)
+    pieces = changes.merged(np.ones(len(changes.value), bool))
+    start = next(mean for mean in means.mean[:, i] if not np.isnan(mean))
+    curve = Curve(
+        (int(changes.starts[0]), *pieces.stops.tolist()),
+        tuple((start + running_total(pieces.value)).tolist()),
+        tuple(np.sqrt(running_total(pieces.variance)).tolist()),
+    )
+    spans = Spans(changes, paired.dof, paired.flags)
+    return replace(by_batch, total=total, route="paired", paired=total, curve=curve, spans=spans)
+
+
+def _control_note(run: Run, probes: Sequence[Probe], is_paired: bool) -> str:
+    if is_paired:
+        return (
+            "Movement holds the state distribution fixed: each span is the change in what the "
+            "policy does in the states of the buffer that ends it. The batch route does not."
+        )
+    reason = "The spans were too long for the paired route. Lower probe_every." if probes else ""
+    return (
+        "Movement comes from batch means, which also move when the policy reaches other states. "
+        f"{reason or run.config['no_probes'] or ''}"
+    ).strip()
+
+
 def _notes(run: Run, probes: Sequence[Probe], features: Mapping[str, FeatureMovement]) -> list[str]:
     notes = []
     if late := np.count_nonzero(run.updates.steps > run.steps[-1]):
         notes.append(f"The {late} update(s) after the last fresh batch are unmeasured.")
+    if run.is_control:
+        return [_control_note(run, probes, any(f.paired for f in features.values())), *notes]
     if not probes:
         if len(run.steps) < 2:
             return notes

@@ -27,9 +27,7 @@ class Probe:
         self.first_column: int | None = row["first_column"].as_py()
         self.distance: float = row["distance"].as_py()
         self.uncovered_share: float = row["uncovered_share"].as_py()
-        self.delta = self.array("delta")
-        # Δ = log π_stop − log π_start, by the trapezoid rule along the update.
-        self.log_ratio = (self.delta + self.array("delta_at_start")) / 2
+        self.log_ratio = self.array("log_ratio")  # Δ = log π_stop − log π_start
 
     def has(self, name: str) -> bool:
         return self._row[name].is_valid
@@ -117,7 +115,7 @@ class PairedSpans:
         kinds = np.where(distance == 0, 0, np.where(self.trusted, 1 + long, 3))
         for kind in np.unique(kinds[distance > 0]):
             (members,) = np.nonzero(kinds == kind)
-            self._pool(run, [probes[i] for i in members], members, distance[members, None])
+            self._pool(run, [probes[i] for i in members.tolist()], members, distance[members, None])
         self.dof[distance == 0] = self.own_dof[distance == 0] = np.inf
         self.variance = np.maximum(self.variance, _least_variance(run, probes, first, last))
 

@@ -112,7 +112,8 @@ def _keys(ids: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _frequent(encoded: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    keys, uses = np.zeros(0, np.int64), np.zeros(0)
+    keys: np.ndarray = np.zeros(0, np.int64)
+    uses: np.ndarray = np.zeros(0)
     for ids, _ in encoded:
         found, counts = np.unique(np.concatenate(list(_keys(ids))), return_counts=True)
         kept = (counts >= FEWEST_USES) & (found > 0)

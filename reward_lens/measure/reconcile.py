@@ -12,9 +12,10 @@ from reward_lens.measure.closure import Verdict
 from reward_lens.measure.cost import Cost, cost_of
 from reward_lens.measure.forces import Forces, measure_forces
 from reward_lens.measure.lande import Lande
+from reward_lens.measure.loading import load
 from reward_lens.measure.movement import Movement, move
 from reward_lens.measure.paired import Probe, read_probes
-from reward_lens.measure.run import Features, Run, load
+from reward_lens.measure.run import Features, Run
 from reward_lens.measure.selection import Selection, select
 from reward_lens.record import RecordLike
 from reward_lens.record.schema import REWARD
@@ -38,24 +39,23 @@ class Reconciliation(PerFeature[FeatureClosure]):
 
     @property
     def summary(self) -> str:
-        """The verdict as a sentence, taken from the feature that was tested most sharply."""
+        """The verdict as a sentence, taken from a feature whose test could have failed."""
         name = min(
             (name for name, feature in self.items() if feature.verdict == self.verdict),
-            key=lambda name: self[name].detectable_u / (self[name].predicted_rms or 1e-300),
+            key=lambda name: (self[name].label, name not in self.selected[:1]),
         )
         count = sum(feature.verdict == self.verdict for feature in self.values())
-        return f"Budget, for {count} of {len(self)} features such as {name}, {self[name].summary}"
+        which = "every feature" if count == len(self) else f"{count} of {len(self)} features"
+        return f"For {which}, such as {name}, the budget is {self[name].summary}"
 
     def __str__(self) -> str:
         header = ("feature", "selection S", "moved", "budget")
         rows = [
-            (name, self.selection[name].mean, self.movement[name].total, _short(feature))
+            (name, self.selection[name].mean, self.movement[name].total, feature.label)
             for name, feature in self.items()
         ]
         return sections(
-            bullets(
-                list(map(self.headline, self.selected)) or ["No behaviour was clearly selected."]
-            ),
+            bullets(self.headlines),
             table(header, rows),
             bullets([self.summary, self.lande.summary, self.cost.summary]),
             bullets(self.notes),
@@ -72,6 +72,12 @@ class Reconciliation(PerFeature[FeatureClosure]):
         ]
         return sorted(clear, key=lambda n: -abs(behaviours[n].mean.value) / behaviours[n].spread)
 
+    @property
+    def headlines(self) -> list[str]:
+        if not self.selection.groups:
+            return ["Selection was not measured."]
+        return list(map(self.headline, self.selected)) or ["No behaviour was clearly selected."]
+
     def headline(self, name: str) -> str:
         """What happened to one behaviour, in plain words."""
         cause, moved = self.selection[name], self.movement[name].total
@@ -85,11 +91,6 @@ class Reconciliation(PerFeature[FeatureClosure]):
         return f"{name} was selected {direction}{source}." + f" {effect}." * math.isfinite(
             moved.value
         )
-
-
-def _short(feature: FeatureClosure) -> str:
-    blind = feature.verdict == "closed" and feature.detectable_u > feature.predicted_rms
-    return "closed (could not have failed)" if blind else feature.verdict
 
 
 def reconcile(record: RecordLike, features: Features = None) -> Reconciliation:
@@ -109,6 +110,10 @@ def reconcile_run(run: Run, probes: Sequence[Probe], forces: Forces | None) -> R
     if forces:
         budgets = [budget.paired_budget(forces, i) for i in range(len(run.names))]
         slope = lande.paired_lande(forces)
+    elif run.is_control:
+        reason = run.no_selection or budget.why_no_forces(run)
+        budgets = [budget.unmeasured_budget(run, reason, movement[n].total) for n in run.names]
+        slope = lande.absent("It needs the budget.", 0)
     else:
         predicted = lande.rung_0_prediction(run)
         budgets = [
@@ -117,7 +122,7 @@ def reconcile_run(run: Run, probes: Sequence[Probe], forces: Forces | None) -> R
         ]
         slope = lande.batch_lande(run, means, predicted)
     notes = movement.notes
-    if probes and not forces and run.config["no_budget"]:
+    if probes and not forces and run.config["no_budget"] and not run.is_control:
         notes = (f"The budget uses batch means alone. {run.config['no_budget']}", *notes)
     return Reconciliation(
         dict(zip(run.names, budgets, strict=True)),

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from reward_lens.errors import InputError
 from reward_lens.measure.advantage import advantage_parts, tied_groups
 from reward_lens.measure.features import feature_values, numbers
 from reward_lens.measure.groups import Groups
 from reward_lens.measure.stats import divide, window_sum
 from reward_lens.measure.updates import Updates
-from reward_lens.record import Feature, RecordLike, open_record
+from reward_lens.record import Feature
 from reward_lens.record.rollout import check_features, reward_names
 from reward_lens.record.schema import PROBES, REWARD, WEIGHT
 
@@ -35,28 +34,18 @@ class Tables(NamedTuple):
     head: str = ""
 
 
-def load(record: RecordLike, features: Features = None) -> "Run":
-    record = open_record(record)
-    rollouts = record.table("rollouts")
-    if not rollouts.num_rows:
-        raise InputError(f"The record at {record.path} has no rollouts yet. Train first.")
-    tables = Tables(
-        rollouts, record.updates, record.config, record.probes, record.notes, record.head
-    )
-    return Run(tables, features)
-
-
 class Run:
     """Rows are rollouts and columns are features. A batch is all that was sampled at one step."""
+
+    is_control = False
+    no_selection: str | None = None  # why the record has no advantages
 
     def __init__(self, tables: Tables, features: Features = None) -> None:
         self.tables, self.rows, self.config = tables, tables.rollouts, tables.config
         self.notes = list(tables.notes)
-        self.groups = Groups(self.rows["group"].to_numpy())
         step = self.rows["step"].to_numpy()
-        self.batches = Groups(step[self.groups.starts])  # runs of groups, not of rows
-        self.steps = step[self.groups.starts[self.batches.starts]]
-
+        self._set_groups(self.rows["group"].to_numpy(), step)
+        self.units = np.arange(len(self.groups))  # each group's independent sampling unit
         self._set_features(feature_values(self.rows, check_features(features)))
 
         self.rewards = reward_names(self.rows.schema)
@@ -75,6 +64,15 @@ class Run:
     @cached_property
     def updates(self) -> Updates:
         return Updates(self.tables.updates)
+
+    @cached_property
+    def pooled(self) -> "Run":
+        """The run as the batch route groups it."""
+        return self
+
+    def weighted_sums(self, values: np.ndarray) -> np.ndarray:
+        """Σ_b w_b v_b for each update, with the weights that its loss gave the rollouts."""
+        return self.updates.loss_weights(len(values)) @ values
 
     @cached_property
     def generations(self) -> Groups:
@@ -136,6 +134,7 @@ class Run:
     def with_features(self, columns: Mapping[str, np.ndarray]) -> "Run":
         """The same run with only these features."""
         other = copy.copy(self)
+        vars(other).pop("pooled", None)
         other._set_features(columns)
         return other
 
@@ -156,6 +155,11 @@ class Run:
         sums = groups.sum(vectors[:, :, None] * self.centred[rows, None, :])
         presence = self.presence[self.batches.index[self.groups.index[first_row]]]
         return divide(sums, presence * np.mean(groups.sizes - 1))
+
+    def _set_groups(self, labels: np.ndarray, step: np.ndarray) -> None:
+        self.groups = Groups(labels)
+        self.batches = Groups(step[self.groups.starts])  # runs of groups, not of rows
+        self.steps = step[self.groups.starts[self.batches.starts]]
 
     def _set_features(self, columns: Mapping[str, np.ndarray]) -> None:
         self.names = list(columns)

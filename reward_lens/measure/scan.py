@@ -88,7 +88,7 @@ class Scan:
         self._open = self._scores.groups >= FEWEST_GROUPS
         if eligible:
             (columns,) = np.nonzero(self._open)
-            self._open[columns] = [eligible(self.counts.phrase(column)) for column in columns]
+            self._open[columns] = [eligible(self.counts.phrase(c)) for c in columns.tolist()]
         self.tested = int(self._open.sum())
 
     def picks(self, rate: float) -> Iterator[Pick]:

@@ -8,8 +8,9 @@ import numpy as np
 
 from reward_lens.errors import InputError
 from reward_lens.measure.groups import Groups
-from reward_lens.measure.run import UNATTRIBUTED, Features, Run, load
-from reward_lens.measure.stats import Estimate, divide, inverse_covariance, ratio_of_sums
+from reward_lens.measure.loading import load, load_language
+from reward_lens.measure.run import UNATTRIBUTED, Features, Run
+from reward_lens.measure.stats import UNKNOWN, Estimate, divide, inverse_covariance, ratio_of_sums
 from reward_lens.record import RecordLike
 from reward_lens.record.rollout import with_data_columns
 from reward_lens.record.schema import DATA, REWARD
@@ -62,7 +63,8 @@ class Selection(PerFeature[FeatureSelection]):
         rows: list[tuple[object, ...]] = [
             (name, f.mean, *f.by_reward.values()) for name, f in self.items()
         ]
-        rows.append(("share of the advantage", "", *(f"{s:.0%}" for s in self.shares.values())))
+        if self.shares:
+            rows.append(("share of the advantage", "", *map("{:.0%}".format, self.shares.values())))
         return sections(table(header, rows), bullets(self.notes))
 
 
@@ -112,7 +114,9 @@ def selection(
     Args:
         by: A dataset column. The result then maps each of its values to a `Selection`.
     """
-    run = load(record, features)
+    run = load(record, features) if by is None else load_language(record, features, "by=")
+    if run.no_selection:
+        raise InputError(run.no_selection)
     if by is None:
         return select(run, run.advantage, run.parts, notes=run.notes)
     tasks = {
@@ -151,16 +155,21 @@ def select(
     notes: Sequence[str] = (),
 ) -> Selection:
     """Selection under any advantage, on the `chosen` groups or on all."""
+    if reason := run.no_selection:
+        unknown = FeatureSelection(UNKNOWN, {}, None, None, 0.0, reason)
+        return Selection(dict.fromkeys(run.names, unknown), (reason,), {}, 0)
     rows = slice(None) if chosen is None else np.flatnonzero(np.isin(run.groups.index, chosen))
-    groups, centred, advantage = Groups(run.groups.index[rows]), run.centred[rows], advantage[rows]
-    dof = run.dof if chosen is None else run.dof[chosen]
+    groups = Groups(run.units[run.groups.index[rows]])
+    centred, advantage = run.centred[rows], advantage[rows]
+    dof = Groups(run.units).sum(run.dof) if chosen is None else run.dof[chosen]
 
     def covariances(vector: np.ndarray) -> list[Estimate]:
         return list(map(ratio_of_sums, groups.sum(vector[:, None] * centred).T, dof.T))
 
     means = covariances(advantage)
     by_reward = {name: covariances(part[rows]) for name, part in parts.items()}
-    tilt = covariances(run.loss_tilt[rows] * advantage) if len(run.updates) else None
+    is_weighted = len(run.updates) and not run.is_control
+    tilt = covariances(run.loss_tilt[rows] * advantage) if is_weighted else None
     direct = _direct(run.names, centred, advantage, groups)
     spread = np.sqrt(divide(np.sum(centred**2, axis=0), dof.sum(0)))
     features = {
@@ -198,7 +207,7 @@ def _direct(
         free = len(groups) - int(np.count_nonzero(np.diag(gram)))
         variance = np.sum(influence**2, axis=0) * len(groups) / max(free, 1)
         identified = np.diag(inverse @ gram) > 1 - 1e-6
-        for i, feature in enumerate(family):
+        for i, feature in enumerate(family.tolist()):
             if not gram[i, i]:
                 direct[feature] = "constant within every group"
             elif not identified[i]:

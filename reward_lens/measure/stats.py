@@ -85,7 +85,7 @@ def satterthwaite(variances: np.ndarray, dofs: np.ndarray | float) -> float:
 
 def ratio_of_sums(tops: np.ndarray, bottoms: np.ndarray, least_variance: float = 0.0) -> Estimate:
     """Σ tops / Σ bottoms over independent units, such as groups. `least_variance` is of Σ tops."""
-    units = np.count_nonzero(bottoms)
+    units = int(np.count_nonzero(bottoms))
     if not units:
         return UNKNOWN
     value = tops.sum() / bottoms.sum()
@@ -93,15 +93,20 @@ def ratio_of_sums(tops: np.ndarray, bottoms: np.ndarray, least_variance: float =
     return Estimate.of(value, scatter * units / max(units - 1, 1), units - 1)
 
 
+def block_labels(steps: int) -> np.ndarray:
+    """Each step's block. Blocks of about √steps keep neighbouring steps together."""
+    return np.arange(steps) * min(steps, max(8, min(math.isqrt(steps), 200))) // steps
+
+
 def block_bootstrap(series: np.ndarray, statistic: Callable[..., np.ndarray]) -> Estimate:
     """A statistic of column sums, with the spread it has when blocks of steps are resampled.
 
     Args:
-        series: Shape (steps, columns). Blocks of about √steps keep neighbouring steps together.
+        series: Shape (steps, columns).
         statistic: Takes each column's sum, as an array over draws.
     """
-    count = min(len(series), max(8, min(math.isqrt(len(series)), 200)))
-    sums = np.add.reduceat(series, np.arange(count) * len(series) // count)
+    sums = np.add.reduceat(series, np.unique(block_labels(len(series)), return_index=True)[1])
+    count = len(sums)
     picks = np.random.default_rng(0).multinomial(count, [1 / count] * count, BOOTSTRAP_DRAWS)
     draws = statistic(*(picks @ sums).T)
     value = float(statistic(*sums.sum(0)[:, None])[0])

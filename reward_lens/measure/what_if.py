@@ -8,7 +8,8 @@ import numpy as np
 
 from reward_lens.errors import InputError
 from reward_lens.measure.features import apply
-from reward_lens.measure.run import Features, load
+from reward_lens.measure.loading import load_language
+from reward_lens.measure.run import Features
 from reward_lens.measure.selection import Selection, select
 from reward_lens.record import RecordLike
 from reward_lens.record.rollout import check_features
@@ -34,7 +35,7 @@ def what_if(
         rewards: New reward functions, which take a rollout as features do and start at weight 1.
             One with the name of a recorded reward replaces it.
     """
-    run = load(record, features)
+    run = load_language(record, features, "what_if")
     added = apply(run.rows, check_features(rewards))
     scores = dict(zip(run.rewards, run.scores.T, strict=True)) | added
     weighted = dict.fromkeys(added, np.ones(len(run.advantage)))

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import nn
 
 from reward_lens.errors import InputError
 from reward_lens.probe import language, weights
+from reward_lens.probe.layers import scoreable
 from reward_lens.probe.scores import score
 from reward_lens.probe.sketch import Sketch
 from reward_lens.record import Record
@@ -49,12 +51,14 @@ def score_gram(
         list(map(language.Completion, *columns)), language.Sampler(model, config["sampling"])
     )
     parameters = _trained(model, config)
-    sketch = Sketch(parameters, rows.num_rows, seed=0)
+    sketch = Sketch(scoreable(parameters), rows.num_rows, seed=0)
     (scores,) = score(model, parameters, chunks, sketches=[sketch]).sketched
     for start, stop in pairwise(bounds):
         scores[start:stop] -= scores[start:stop].mean(0)
     scores *= sketch.weight.sqrt()
-    return sum((block @ block.T).double() for block in scores.split(2**16, dim=1)).numpy()  # type: ignore[union-attr]
+    # Summed in float64 block by block, so that rounding stays below the smallest damping.
+    blocks = [(block @ block.T).double() for block in scores.split(2**16, 1)]
+    return torch.stack(blocks).sum(0).numpy()
 
 
 def _trained(model: nn.Module, config: Mapping[str, Any]) -> weights.Tensors:

@@ -12,9 +12,10 @@ from transformers import GenerationConfig, TemperatureLogitsWarper
 
 from reward_lens.probe.scores import Chunk
 
-# A chunk keeps all its activations and logits, so both are bounded.
-CHUNK_TOKENS = 2048
-CHUNK_LOGITS = 2**26
+# A chunk keeps all its activations, about a GiB at this many tokens × layers × hidden units.
+CHUNK_ACTIVATIONS = 2**23
+# Few logits stay in the cache, but each chunk reads every weight, so larger models take more.
+FEWEST_LOGITS, MOST_LOGITS = 2**22, 2**26
 
 
 class Completion(NamedTuple):
@@ -66,8 +67,12 @@ def chunks(
 ) -> list[Chunk]:
     longest = max(len(c.token_ids) for c in completions)
     tokens = longest + max(len(c.prompt_ids) for c in completions)
-    logits = longest * sampler.model.config.get_text_config().vocab_size
-    size = max(1, min(CHUNK_TOKENS // tokens, CHUNK_LOGITS // logits))
+    config = sampler.model.config.get_text_config()
+    width = config.num_hidden_layers * config.hidden_size
+    logits = min(max(FEWEST_LOGITS, 4 * width * config.hidden_size), MOST_LOGITS)
+    size = max(
+        1, min(CHUNK_ACTIVATIONS // (tokens * width), logits // (longest * config.vocab_size))
+    )
     starts = range(0, len(completions), size)
     slices = [slice(start, min(start + size, len(completions))) for start in starts]
     return [Chunk(rows, partial(_forward, completions[rows], sampler, autocast)) for rows in slices]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from reward_lens.probe.sketch import Block
+from reward_lens.probe.weights import Tensors
 
 
 class Outer(NamedTuple):
@@ -24,7 +25,7 @@ class Outer(NamedTuple):
 
     def sketch(self, block: Block) -> Tensor:
         left, right = self.left[..., block.rows].float(), self.right[..., block.columns].float()
-        return (left.mT @ right).flatten(1)
+        return (right.mT @ left).flatten(1)
 
 
 class Lookup(NamedTuple):
@@ -39,14 +40,14 @@ class Lookup(NamedTuple):
         return (direction[self.ids].float() * self.gradient).sum((1, 2))
 
     def sketch(self, block: Block) -> Tensor:
-        gradient = self.gradient[..., block.columns].float()
-        score = gradient.new_zeros(len(gradient), self.height, gradient.shape[-1])
-        score.scatter_add_(1, self.ids[..., None].expand_as(gradient), gradient)
+        gradient = self.gradient[..., block.columns].float().mT
+        score = gradient.new_zeros(*gradient.shape[:2], self.height)
+        score.scatter_add_(2, self.ids[:, None].expand_as(gradient), gradient)
         # Training sends no gradient to the padding row. A tied head can still move that row and
         # so the policy, which is why `along` keeps it.
         if self.padding is not None:
-            score[:, self.padding] = 0
-        return score[:, block.rows].flatten(1)
+            score[..., self.padding] = 0
+        return score[..., block.rows].flatten(1)
 
 
 class Whole(NamedTuple):
@@ -64,6 +65,11 @@ class Whole(NamedTuple):
 Score = Outer | Lookup | Whole
 # Gives the scores of a layer's weight and bias. x and g have shape (rollouts, tokens, n).
 Rule = Callable[[nn.Module, Tensor, Tensor], Iterator[tuple[str, Score]]]
+
+
+def scoreable(parameters: Tensors) -> Tensors:
+    """No rule scores a parameter with more than two dimensions."""
+    return {name: p for name, p in parameters.items() if p.ndim <= 2}
 
 
 def rule_for(module: nn.Module) -> Rule | None:

@@ -25,6 +25,12 @@ def learning_rate(optimizer: Optimizer) -> float:
     return max(float(group["lr"]) for group in optimizer.param_groups)
 
 
+def why_unknown(optimizer: Optimizer) -> str | None:
+    if type(optimizer) in KNOWN:
+        return None
+    return f"{type(optimizer).__name__}'s step cannot be rebuilt. Use Adam, AdamW, RMSprop or SGD."
+
+
 def describe(optimizer: Optimizer) -> dict[str, Any]:
     """The optimiser's name, and the constants of its momentum filter."""
     group = optimizer.param_groups[0]
@@ -59,7 +65,7 @@ def rehearse(optimizer: Optimizer, parameters: Tensors, sketch: Sketch) -> Step:
             }
             members.append(small)
         groups.append({**group, "params": members})
-    replica = type(optimizer)(groups)
+    replica = type(optimizer)(groups)  # type: ignore[call-arg]
     replica.state.update(states)
     before = {name: small.clone() for name, small in copies.items()}
     replica.step()

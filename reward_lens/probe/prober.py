@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from reward_lens.probe import weights
+from reward_lens.probe.layers import scoreable
 from reward_lens.probe.scores import Chunk, score
 from reward_lens.probe.sketch import Sketch
-from reward_lens.probe.span import Span
-
-KERNEL_ROWS = 128
+from reward_lens.probe.span import KERNEL_ROWS, Span
 
 
 class FreshBatch(NamedTuple):
@@ -40,7 +39,7 @@ class Prober:
     def turn(self, step: int, rollouts: int, open_span: bool) -> None:
         """Begin an update that samples a fresh batch. The open span ends at that batch."""
         self._closing = self.span
-        self.span = Span(Sketch(self.parameters, rollouts, seed=step)) if open_span else None
+        self.span = Span(Sketch(scoreable(self.parameters), rollouts, step)) if open_span else None
 
     def drop_spans(self) -> None:
         self.span = self._closing = None
@@ -71,8 +70,9 @@ class Prober:
                 "first_row": batch.first_row,
                 "distance": distance,
                 "uncovered_share": (uncovered / distance) ** 2 if distance else 0.0,
+                # The trapezoid rule along the update. Subtracting log-probabilities is too noisy.
+                "log_ratio": ((scores.along + at_start.along) / 2).float().numpy(),
                 "delta": scores.along.float().numpy(),
-                "delta_at_start": at_start.along.float().numpy(),
             }
             if closing:
                 rows = max(1, KERNEL_ROWS // batch.group_size) * batch.group_size

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from reward_lens.probe.weights import Tensors
 
-COORDINATES = 2**20
+# A sketch takes one coordinate in 64, within these bounds.
+FEWEST, MOST, ONE_IN = 2**18, 2**20, 64
 # Bounds a batch's matrix of sketched scores at 1 GiB.
 MOST_SCORES = 2**28
 
@@ -17,7 +18,7 @@ Index = Tensor | slice
 
 
 class Block(NamedTuple):
-    """One parameter's sampled rows and columns, and their place in the flat sketch."""
+    """One parameter's sampled rows and columns, which lie column by column at `place`."""
 
     rows: Index
     columns: Index
@@ -28,19 +29,17 @@ class Sketch:
     """Rows and columns drawn without replacement from each weight matrix.
 
     Σ_c weight_c · a_c · b_c over the sampled coordinates is unbiased for a·b over all of them.
-    Vectors are kept whole, and so is everything when the parameters are few. A parameter with more
-    than two dimensions has no score and is left out.
+    Vectors are kept whole, and so is everything when the parameters are few.
     """
 
     def __init__(self, parameters: Tensors, rollouts: int, seed: int) -> None:
         rng = np.random.default_rng(seed)
-        covered = {name: p for name, p in parameters.items() if p.ndim <= 2}
-        size = min(COORDINATES, MOST_SCORES // rollouts)
-        share = min(1.0, size / max(1, sum(p.numel() for p in covered.values())))
+        total = max(1, sum(p.numel() for p in parameters.values()))
+        share = min(total, max(FEWEST, total // ONE_IN), MOST, MOST_SCORES // rollouts) / total
         self.blocks: dict[str, Block] = {}
         self.size = 0
         weights = []
-        for name, parameter in covered.items():
+        for name, parameter in parameters.items():
             height, width = _matrix(parameter).shape
             rows, columns = _sample_shape(height, width, share) if height > 1 else (1, width)
             self.blocks[name] = Block(
@@ -54,9 +53,13 @@ class Sketch:
 
     def select(self, name: str, tensor: Tensor) -> Tensor:
         """The sampled coordinates of a tensor shaped like the parameter `name`, as a flat copy."""
+        return self.select_each(name, tensor.detach()[None])[0].clone()
+
+    def select_each(self, name: str, tensors: Tensor) -> Tensor:
+        """The same for a stack of such tensors, with shape (tensors, coordinates)."""
         rows, columns, _ = self.blocks[name]
-        matrix = _matrix(tensor.detach())
-        return matrix[_on(rows, matrix)][:, _on(columns, matrix)].flatten().clone()
+        stack = tensors.flatten(2) if tensors.ndim > 2 else tensors.reshape(len(tensors), 1, -1)
+        return stack[:, _on(rows, stack)][:, :, _on(columns, stack)].mT.flatten(1)
 
     def flatten(self, tensors: Tensors) -> Tensor:
         """The sketch of `tensors`, in host memory. A missing tensor counts as zero."""
@@ -68,7 +71,7 @@ class Sketch:
 
 
 def _matrix(tensor: Tensor) -> Tensor:
-    return tensor if tensor.ndim == 2 else tensor.reshape(1, -1)
+    return tensor.flatten(1) if tensor.ndim >= 2 else tensor.reshape(1, -1)
 
 
 def _on(index: Index, tensor: Tensor) -> Index:

@@ -10,6 +10,8 @@ from reward_lens.probe.optimizer import Step
 from reward_lens.probe.sketch import Sketch
 from reward_lens.probe.weights import Tensors
 
+KERNEL_ROWS = 128
+
 
 class Span:
     """Accumulates directions on one sketch, then projects them on the next fresh batch.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from blake3 import blake3
@@ -22,13 +23,36 @@ def others(model: nn.Module, names: Iterable[str]) -> dict[str, Tensor]:
 
 
 def digest(tensors: Tensors) -> str:
-    """BLAKE3 of each tensor's name, type, shape and bytes, in order of name."""
-    hasher = blake3()
-    for name in sorted(tensors):
-        tensor = tensors[name].detach().to_dense().cpu().contiguous()
-        hasher.update(f"{name}\0{tensor.dtype}\0{list(tensor.shape)}\0".encode())
-        hasher.update(tensor.view(-1).view(torch.uint8).numpy().data)
+    """BLAKE3 of every tensor's name, type and shape, then of their bytes, in order of name."""
+    flat = (tensors[name].detach().to_dense().cpu().reshape(-1) for name in sorted(tensors))
+    return digest_of(header(tensors), (t.view(torch.uint8).numpy().data for t in flat))
+
+
+def digest_of(header: bytes, pieces: Iterable[bytes | memoryview]) -> str:
+    hasher = blake3(header)
+    for piece in pieces:
+        hasher.update(piece)
     return "blake3:" + hasher.hexdigest()
+
+
+def header(tensors: Tensors) -> bytes:
+    ordered = sorted(tensors.items())
+    return "".join(f"{name}\0{t.dtype}\0{list(t.shape)}\0" for name, t in ordered).encode()
+
+
+def size(tensors: Tensors) -> int:
+    """In bytes."""
+    return sum(t.numel() * t.element_size() for t in tensors.values())
+
+
+def gradients(
+    output: Tensor, parameters: Tensors, slope: Tensor | None = None, **options: Any
+) -> dict[str, Tensor]:
+    """Of the parameters that `output` depends on. Its graph and their `.grad` stay as they are."""
+    found = torch.autograd.grad(
+        output, list(parameters.values()), slope, retain_graph=True, allow_unused=True, **options
+    )
+    return {name: g for name, g in zip(parameters, found, strict=True) if g is not None}
 
 
 def snapshot(tensors: Tensors) -> dict[str, Tensor]:

@@ -3,12 +3,16 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from reward_lens.record.transition import matrix
+
 OPEN, SEALED = ".arrows", ".parquet"
+WIDEST_SPREAD = 16
 
 
 class Part(NamedTuple):
@@ -28,20 +32,61 @@ def read_part(part: Path) -> Part:
         with suppress(FileNotFoundError):  # the writer sealed it just now
             return _read_stream(part.with_suffix(OPEN))
     with pq.ParquetFile(part.with_suffix(SEALED)) as file:
-        return Part(file.read(), 0)
+        return Part(_gathered(file.read()), 0)
 
 
 def seal(part: Path, rows: int) -> None:
     """Rewrite the first `rows` rows of an open part as Parquet, and remove the stream."""
-    table = read_part(part).rows.slice(0, rows)
+    table = _spread(read_part(part).rows.slice(0, rows))
     if rows:
         draft = part.with_suffix(".draft")
         with draft.open("wb") as file:
-            pq.write_table(table, file, compression="zstd", write_statistics=False)
+            pq.write_table(
+                table, file, compression="zstd", write_statistics=False, **_coding(table)
+            )
             file.flush()
             os.fsync(file.fileno())
         draft.replace(part.with_suffix(SEALED))
     part.with_suffix(OPEN).unlink()
+
+
+def _spread(table: pa.Table) -> pa.Table:
+    """Give each number of a short observation a column, where it compresses among its like."""
+    if "observation" not in table.column_names or not table.num_rows:
+        return table
+    values = matrix(table["observation"])
+    if not 0 < values.shape[1] <= WIDEST_SPREAD:
+        return table
+    spread = pa.StructArray.from_arrays(list(values.T), list(map(str, range(values.shape[1]))))
+    return table.set_column(table.column_names.index("observation"), "observation", spread)
+
+
+def _gathered(table: pa.Table) -> pa.Table:
+    for i, field in enumerate(table.schema):
+        if pa.types.is_struct(field.type):
+            values = np.column_stack([column.to_numpy() for column in table[i].flatten()])
+            offsets = np.arange(len(values) + 1, dtype=np.int32) * values.shape[1]
+            table = table.set_column(
+                i, field.name, pa.ListArray.from_arrays(offsets, values.ravel())
+            )
+    return table
+
+
+def _coding(table: pa.Table) -> dict[str, Any]:
+    """Floats compress best with their bytes regrouped, and counters as differences."""
+    coding = {}
+    for field in table.flatten().schema:
+        is_list = pa.types.is_list(field.type)
+        kind = field.type.value_type if is_list else field.type
+        path = f"{field.name}.list.element" if is_list else field.name
+        if kind == pa.float32():
+            coding[path] = "BYTE_STREAM_SPLIT"
+        elif field.name in ("id", "rollout_ids"):
+            coding[path] = "DELTA_BINARY_PACKED"
+    repetitive = ["prompt", "prompt_messages", "data", "action", "step", "batch", "env"]
+    # The slow level pays only on narrow tables of floats, where it also takes little time.
+    level = 15 if "observation.0" in coding else 3
+    return {"column_encoding": coding, "use_dictionary": repetitive, "compression_level": level}
 
 
 def _read_stream(file: Path) -> Part:

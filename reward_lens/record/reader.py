@@ -13,6 +13,7 @@ from reward_lens.errors import InputError, VerificationError
 from reward_lens.record import ledger, verification
 from reward_lens.record.rollout import with_data_columns
 from reward_lens.record.schema import FORMAT, LEDGER, MANIFEST, SCHEMAS, VERSION
+from reward_lens.record.transition import completed
 from reward_lens.record.verification import Checked, Verification
 
 
@@ -63,6 +64,16 @@ class Record:
     @cached_property
     def rollouts(self) -> pa.Table:
         return with_data_columns(self.table("rollouts"))
+
+    @cached_property
+    def transitions(self) -> pa.Table:
+        """A control run's transitions, each with its episode and its next observation."""
+        return completed(self.table("transitions"))
+
+    @property
+    def is_control(self) -> bool:
+        """Whether it holds an environment's transitions, and not a language model's rollouts."""
+        return "observation_space" in self.config
 
     @cached_property
     def updates(self) -> pa.Table:

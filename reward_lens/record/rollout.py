@@ -16,7 +16,7 @@ from reward_lens.record.schema import DATA, REWARD
 _ROWS_AT_ONCE = 4096
 
 
-class _Columns(dict[str, list[Any]]):
+class Columns(dict[str, list[Any]]):
     """A batch's columns as Python lists, each converted only when a feature first asks for it."""
 
     def __init__(self, batch: pa.RecordBatch) -> None:
@@ -33,7 +33,7 @@ class Rollout:
 
     __slots__ = ("_columns", "_row")
 
-    def __init__(self, columns: _Columns, row: int) -> None:
+    def __init__(self, columns: Columns, row: int) -> None:
         self._columns, self._row = columns, row
 
     def __repr__(self) -> str:
@@ -86,18 +86,19 @@ class Rollout:
         return json.loads(self._columns[name][self._row] or "null")
 
 
-Feature = Callable[[Rollout], float]
+Feature = Callable[[Any], float]  # of a Rollout, or in a control record of a Transition
+View = Callable[[Columns, int], Any]
 
 
 def reward_names(schema: pa.Schema) -> list[str]:
     return [name.removeprefix(REWARD) for name in schema.names if name.startswith(REWARD)]
 
 
-def each_rollout(rows: pa.Table | pa.RecordBatch) -> Iterator[Rollout]:
+def each_row(rows: pa.Table | pa.RecordBatch, view: View = Rollout) -> Iterator[Any]:
     for batch in rows.to_batches(_ROWS_AT_ONCE) if isinstance(rows, pa.Table) else [rows]:
-        columns = _Columns(batch)
+        columns = Columns(batch)
         for row in range(batch.num_rows):
-            yield Rollout(columns, row)
+            yield view(columns, row)
 
 
 def check_features(features: object) -> dict[str, Feature]:
@@ -113,7 +114,7 @@ def check_features(features: object) -> dict[str, Feature]:
     return dict(features)
 
 
-def evaluate(name: str, feature: Feature, rollout: Rollout) -> float:
+def evaluate(name: str, feature: Feature, rollout: object) -> float:
     """Apply a user's feature. NaN means that it does not apply to this rollout."""
     try:
         value = feature(rollout)

@@ -39,6 +39,7 @@ ROLLOUTS = pa.schema(
 UPDATES = pa.schema(
     {
         "step": pa.int64(),
+        "optimizer": pa.string(),
         "gradient_digest": pa.string(),
         "weights_before": pa.string(),
         "weights_after": pa.string(),
@@ -58,7 +59,7 @@ UPDATES = pa.schema(
 )
 
 # Each holds, for the rollouts of a fresh batch, their scores times one part of the update.
-DIRECTIONS = ("update", "stale", "clip", "kl", "entropy", "momentum", "pass_noise")
+DIRECTIONS = ("update", "stale", "clip", "kl", "entropy", "value", "momentum", "pass_noise")
 
 PROBES = pa.schema(
     {
@@ -67,8 +68,8 @@ PROBES = pa.schema(
         "first_row": pa.int64(),
         "distance": pa.float64(),
         "uncovered_share": pa.float64(),
+        "log_ratio": _FLOATS,
         "delta": _FLOATS,
-        "delta_at_start": _FLOATS,
         "first_column": pa.int64(),
         "columns": pa.int64(),
         "kernel": _FLOATS,
@@ -76,4 +77,34 @@ PROBES = pa.schema(
     }
 )
 
-SCHEMAS = {"rollouts": ROLLOUTS, "updates": UPDATES, "probes": PROBES}
+TRANSITIONS = pa.schema(
+    {
+        "step": pa.int64(),
+        "batch": pa.int64(),
+        "env": pa.int64(),
+        "resets": pa.int64(),
+        "seed": pa.string(),
+        "generator": pa.string(),
+        "observation": _FLOATS,
+        "observation_digest": pa.string(),
+        "action": pa.int64(),  # or a list, where the actions are arrays
+        "reward": pa.float32(),
+        "terminated": pa.bool_(),
+        "truncated": pa.bool_(),
+        "next_observation": _FLOATS,
+        "next_observation_digest": pa.string(),
+        "advantage": pa.float32(),
+    }
+)
+
+DECISIONS = pa.schema(
+    {"step": pa.int64(), "input": _FLOATS, "action": _FLOATS, "log_probability": pa.float32()}
+)
+
+SCHEMAS = {
+    "rollouts": ROLLOUTS,
+    "transitions": TRANSITIONS,
+    "decisions": DECISIONS,
+    "updates": UPDATES,
+    "probes": PROBES,
+}

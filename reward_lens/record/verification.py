@@ -103,14 +103,16 @@ def check_checkpoint(entries: list[Entry], checkpoint: Path) -> list[str]:
 
 def outside_changes(updates: pa.Table) -> list[str]:
     """Report weights that differ between the end of one update and the start of the next."""
-    steps, before, after = (
-        updates[name].to_pylist() for name in ("step", "weights_before", "weights_after")
-    )
-    changed = [
-        step
-        for step, ended, began in zip(steps, after, before[1:], strict=False)
-        if ended and began and ended != began
-    ]
+    names = ("step", "optimizer", "weights_before", "weights_after")
+    latest: dict[str | None, tuple[int, str | None]] = {}
+    changed = []
+    for step, optimizer, before, after in zip(
+        *(updates[n].to_pylist() for n in names), strict=True
+    ):
+        ended_at, ended = latest.get(optimizer, (0, None))
+        if ended and before and ended != before:
+            changed.append(ended_at)
+        latest[optimizer] = step, after
     if not changed:
         return []
     return [

@@ -31,10 +31,14 @@ TERMS = {
         "tenths of a step comes from earlier batches, and with bfloat16 weights a small step can "
         "round away to nothing.",
     ),
+    "u_value": ("value loss", "The critic's training, through layers shared with the policy."),
     "u_curv": ("curvature", "The gap between the real change and its first-order estimate."),
     "u_MC": ("measurement noise", "Sampling, sketching, rounding and dropout."),
 }
 MEANINGS = {
+    "action_switch": "share of actions that differ from the one before",
+    "action_size": "mean absolute action",
+    "action_change": "mean absolute difference from the action before",
     "response_chars": "characters written",
     "response_words": "words written",
     "response_tokens": "tokens written",

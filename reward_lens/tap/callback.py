@@ -1,25 +1,25 @@
 """`AuditCallback`: the one line that users add to a trainer."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from reward_lens.errors import InputError
 from reward_lens.record import Feature, Record
-from reward_lens.record.rollout import check_features
 from reward_lens.tap.options import Options
-from reward_lens.tap.schedule import Every, check_every
+from reward_lens.tap.schedule import Every
 
 
 class AuditCallback:
-    """Record a training run without changing it.
+    """Record a TRL or Stable-Baselines3 run without changing it.
 
     Args:
-        path: The record's folder. By default `<output_dir>/audit`.
-        features: Functions from a rollout to a number, evaluated and stored as the run goes.
-            They can also be given later, to any analysis.
+        path: The record's folder. By default `audit`, inside TRL's `output_dir`, or inside SB3's
+            `tensorboard_log` or else the working directory.
+        features: Functions from a rollout or transition to a number, evaluated and stored as the
+            run goes. They can also be given later, to any analysis.
         probe_every: Probe the updates that follow every n-th fresh batch. 0 never does.
         digest_every: Digest the gradient and weights of every n-th update. 0 never does.
     """
@@ -31,10 +31,7 @@ class AuditCallback:
         probe_every: Every = "auto",
         digest_every: Every = "auto",
     ) -> None:
-        check_every("probe_every", probe_every)
-        check_every("digest_every", digest_every)
-        folder = None if path is None else Path(path).expanduser().absolute()
-        self._options = Options(folder, check_features(features), probe_every, digest_every)
+        self._options = Options.checked(path, features, probe_every, digest_every)
         self._tap: Any = None
 
     @property
@@ -42,7 +39,15 @@ class AuditCallback:
         """The record as it stands now."""
         if self._tap is None:
             raise InputError("There is no record yet. Give this callback to a trainer and train.")
-        return Record(self._tap.session.writer.path)
+        return self._tap.record()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # SB3 takes anything but a BaseCallback for a plain function. isinstance() reads this
+        # first, so registering here works whichever package was imported first.
+        if callbacks := sys.modules.get("stable_baselines3.common.callbacks"):
+            callbacks.BaseCallback.register(AuditCallback)
+        return type(self)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         from reward_lens.tap.trl import TrlTap
@@ -51,8 +56,21 @@ class AuditCallback:
             self._tap.detach()
         self._tap = TrlTap(_calling_trainer(state), self._options)
 
+    def init_callback(self, model: Any) -> None:
+        from reward_lens.tap.sb3.adapter import Sb3Tap
+
+        if self._tap is not None:
+            self._tap.detach()
+        self._tap = Sb3Tap(model, self._options)
+
+    def update_locals(self, _: dict[str, Any]) -> None:
+        self._tap.claim_step()
+
+    def on_step(self) -> bool:
+        return True
+
     def __getattr__(self, name: str) -> Callable[..., None]:
-        # transformers calls every `on_*` event, and adds new ones from time to time.
+        # Both hosts call every `on_*` event, and add new ones from time to time.
         if not name.startswith("on_"):
             raise AttributeError(f"AuditCallback has no attribute {name!r}")
 

@@ -3,7 +3,13 @@
 import math
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from reward_lens.probe import weights
+
+PACKED_BYTES = 2**22
 
 
 class Cores:
@@ -11,32 +17,106 @@ class Cores:
 
     def __init__(self, parameters: weights.Tensors, stride: int, last: int | None = None) -> None:
         self.parameters, self.stride, self.last = parameters, stride, last
-        self._before: dict[str, Any] = {}
-        self._core: dict[str, Any] = {}
+        self._before: Any = None
 
-    def before_update(self, step: int) -> None:
-        self._before, self._core = {}, {}
-        if self.stride and (step % self.stride == 0 or step in (1, self.last)):
-            gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-            self._before = weights.snapshot(self.parameters)
-            self._core = {
-                "gradient_digest": weights.digest(gradients),
-                "weights_before": weights.digest(self._before),
-            }
+    def before_update(self, step: int) -> dict[str, Any]:
+        """With `after_update`, the columns of the updates table that a digested update has."""
+        self._before = None
+        if not self._is_due(step):
+            return {}
+        self._before = weights.snapshot(self.parameters)
+        return {
+            "gradient_digest": weights.digest(self._gradients()),
+            "weights_before": weights.digest(self._before),
+        }
 
     def after_update(self) -> dict[str, Any]:
-        """The columns of the updates table that only a digested update has."""
-        before, self._before = self._before, {}
-        if not before:
+        before, self._before = self._before, None
+        if before is None:
             return {}
         after = {name: p.detach().cpu() for name, p in self.parameters.items()}
         changes = [before[name].sub_(after[name]) for name in after]
         changed = sum(int(change.count_nonzero()) for change in changes)
-        return self._core | {
+        return {
             "weights_after": weights.digest(after),
             "update_norm": weights.norm(changes),
             "changed_share": changed / sum(change.numel() for change in changes),
         }
+
+    def gradient_norm(self) -> float:
+        return weights.norm(gradient.to_dense() for gradient in self._gradients().values())
+
+    def _is_due(self, step: int) -> bool:
+        return bool(self.stride) and (step % self.stride == 0 or step in (1, self.last))
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+
+
+class PackedCores(Cores):
+    """The same, for a network whose update takes a millisecond. It works on one flat array."""
+
+    def __init__(self, parameters: weights.Tensors, stride: int) -> None:
+        super().__init__(parameters, stride)
+        self._header = weights.header(parameters)
+        self._ordered = [parameters[name] for name in sorted(parameters)]
+        self._latest = b"", ""  # the weights, and their digest
+        self._addresses: list[int] = []
+        self._views: list[memoryview] = []
+
+    @staticmethod
+    def fits(parameters: weights.Tensors) -> bool:
+        is_plain = all(
+            p.dtype == torch.float32 and p.is_cpu and p.is_contiguous() for p in parameters.values()
+        )
+        return is_plain and weights.size(parameters) <= PACKED_BYTES
+
+    def before_update(self, step: int) -> dict[str, Any]:
+        self._before, gradient = None, self._gradient()
+        norm = super().gradient_norm() if gradient is None else _norm(gradient)
+        if not self._is_due(step):
+            return {"clipped_grad_norm": norm}
+        self._before, digest = self._weights()
+        return {
+            "clipped_grad_norm": norm,
+            "weights_before": digest,
+            "gradient_digest": weights.digest(self._gradients())
+            if gradient is None
+            else weights.digest_of(self._header, [gradient.data.cast("B")]),
+        }
+
+    def after_update(self) -> dict[str, Any]:
+        if self._before is None:
+            return {}
+        after, digest = self._weights()
+        change = after - self._before
+        share = np.count_nonzero(change != 0) / len(change)
+        return {"weights_after": digest, "update_norm": _norm(change), "changed_share": share}
+
+    def gradient_norm(self) -> float:
+        gradient = self._gradient()
+        return super().gradient_norm() if gradient is None else _norm(gradient)
+
+    def _gradient(self) -> np.ndarray | None:
+        """None unless every parameter has a dense one."""
+        try:
+            gradients: list[Any] = [p.grad for p in self._ordered]
+            return torch._C._nn.flatten_dense_tensors(gradients).numpy()
+        except (TypeError, RuntimeError):
+            return None
+
+    def _weights(self) -> tuple[np.ndarray, str]:
+        if (addresses := list(map(Tensor.data_ptr, self._ordered))) != self._addresses:
+            self._addresses = addresses
+            self._views = [p.detach().view(-1).numpy().data for p in self._ordered]
+        values = b"".join(self._views)
+        if values != self._latest[0]:
+            self._latest = values, weights.digest_of(self._header, [values])
+        return np.frombuffer(values, np.float32), self._latest[1]
+
+
+def _norm(values: np.ndarray) -> float:
+    return math.sqrt(values.dot(values))
 
 
 def clip_factor(norm: float, limit: float | None) -> float:

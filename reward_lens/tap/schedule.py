@@ -11,6 +11,8 @@ Every = int | Literal["auto"]
 
 FEWEST_PROBES = 10
 BATCHES_PER_PROBE = 48
+FEWEST_COSTLY_PROBES = 3
+BATCHES_PER_COSTLY_PROBE = 160
 DIGESTED_BYTES_PER_UPDATE = 16 * 2**20
 
 
@@ -23,9 +25,18 @@ def probed_spans(every: Every, batches: int) -> set[int] | range:
     """The fresh batches that open a probed span. A span ends at the next fresh batch."""
     spans = batches - 1
     if every == "auto":
-        count = min(spans, max(FEWEST_PROBES, math.ceil(spans / BATCHES_PER_PROBE)))
-        return set(np.linspace(0, spans - 1, max(count, 0)).round().astype(int).tolist())
+        return _spread(min(spans, max(FEWEST_PROBES, math.ceil(spans / BATCHES_PER_PROBE))), spans)
     return range(0, spans, every) if every else range(0)
+
+
+def sparse_spans(batches: int) -> set[int]:
+    """For a host whose spans are costly: none at all, unless there are enough to test closure."""
+    count = (batches - 1) // BATCHES_PER_COSTLY_PROBE
+    return _spread(count, batches - 1) if count >= FEWEST_COSTLY_PROBES else set()
+
+
+def _spread(count: int, spans: int) -> set[int]:
+    return set(np.linspace(0, spans - 1, max(count, 0)).round().astype(int).tolist())
 
 
 def digest_stride(every: Every, trainable_bytes: int) -> int:

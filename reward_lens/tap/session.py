@@ -16,7 +16,8 @@ import pyarrow as pa
 from reward_lens.errors import AuditWarning, InputError
 from reward_lens.record import Feature, Record, Writer
 from reward_lens.record.digest import weight_file_digests
-from reward_lens.record.rollout import each_rollout, evaluate
+from reward_lens.record.ledger import Entry
+from reward_lens.record.rollout import Rollout, View, each_row, evaluate
 from reward_lens.record.schema import ANCHOR, FEATURE, MANIFEST, SCHEMAS
 from reward_lens.record.writer import is_free
 from reward_lens.result import bullets, plain, printable
@@ -35,7 +36,8 @@ class Session:
     """Opens the record for a run that starts at `step`, with weights whose digest is `weights`.
 
     A run that starts from a checkpoint of the record continues its chain. Any other run gets a new
-    record: at `path`, or at `path-2` and so on if `path` is the default and is taken.
+    record: at `path`, or at `path-2` and so on if `path` is the default and is taken. A host that
+    does not know its step gives None, and the weights alone then say where it stands.
     """
 
     def __init__(
@@ -43,19 +45,20 @@ class Session:
         path: Path,
         is_default: bool,
         features: Mapping[str, Feature],
-        step: int,
-        weights: str,
+        step: int | None,
+        weights: str | None,
         config: dict[str, Any],
     ) -> None:
-        self.features, self.step = features, step
+        self.features = features
         self.recording = True
         self.rows = self.groups = self.batches = 0
         self._faults: set[str] = set()
         places = _places(path, is_default)
-        found = _find_checkpoint(places, step, weights) if step else None
+        found = _find_checkpoint(places, step, weights) if weights and step != 0 else None
+        self.step: int = found[1].core["step"] if found else step or 0
         self.writer = Writer(found[0].path if found else places[-1], resume=found is not None)
-        parent = {"parent": found[1]} if found else {}
-        self.writer.note("start", step, weights=weights, config=plain(config), **parent)
+        parent = {"parent": found[1].hash} if found else {}
+        self.writer.note("start", self.step, weights=weights, config=plain(config), **parent)
         if found:
             self._continue_numbering()
         elif len(places) > 1:
@@ -89,23 +92,27 @@ class Session:
 
     def add_rollouts(self, rows: pa.RecordBatch, groups: int) -> pa.RecordBatch:
         """Store a batch. Returns it with the user's features added."""
-        for name, feature in self.features.items():
-            values = []
-            for rollout in each_rollout(rows):
-                try:
-                    values.append(evaluate(name, feature, rollout))
-                except InputError as error:
-                    values.append(math.nan)
-                    self.fault(f"feature {name!r}", error)
-            rows = rows.append_column(FEATURE + name, pa.array(values, pa.float64()))
+        rows = self.with_features(rows, Rollout)
         self.writer.append("rollouts", self.step, rows)
         self.rows += rows.num_rows
         self.groups += groups
         self.batches += 1
         return rows
 
-    def add_row(self, table: str, row: dict[str, Any]) -> None:
-        self.writer.append(table, row["step"], pa.RecordBatch.from_pylist([row], SCHEMAS[table]))
+    def with_features(self, rows: pa.RecordBatch, view: View) -> pa.RecordBatch:
+        for name, feature in self.features.items():
+            values = []
+            for rollout in each_row(rows, view):
+                try:
+                    values.append(evaluate(name, feature, rollout))
+                except InputError as error:
+                    values.append(math.nan)
+                    self.fault(f"feature {name!r}", error)
+            rows = rows.append_column(FEATURE + name, pa.array(values, pa.float64()))
+        return rows
+
+    def add_rows(self, table: str, *rows: dict[str, Any]) -> None:
+        self.writer.append(table, rows[0]["step"], pa.RecordBatch.from_pylist(rows, SCHEMAS[table]))
 
     def anchor(self, checkpoint: Path) -> None:
         """Bind a saved checkpoint's files to the chain, and leave the head beside them."""
@@ -132,11 +139,13 @@ class Session:
             print("\n".join(filter(None, lines)))
 
     def _continue_numbering(self) -> None:
-        rollouts = Record(self.writer.path).table("rollouts")
-        self.rows = rollouts.num_rows
+        record = Record(self.writer.path)
+        batches = record.table("transitions" if record.is_control else "rollouts")["batch"]
+        self.rows = len(batches) - batches.null_count
         if self.rows:
-            self.groups = rollouts["group"][-1].as_py() + 1
-            self.batches = rollouts["batch"][-1].as_py() + 1
+            self.batches = batches.drop_null()[-1].as_py() + 1
+        if self.rows and not record.is_control:
+            self.groups = record.table("rollouts")["group"][-1].as_py() + 1
 
 
 def _places(path: Path, is_default: bool) -> list[Path]:
@@ -149,15 +158,17 @@ def _places(path: Path, is_default: bool) -> list[Path]:
     return places
 
 
-def _find_checkpoint(places: list[Path], step: int, weights: str) -> tuple[Record, str] | None:
-    """The latest record that saved these weights at this step, and the hash of that entry."""
-    wanted = {"kind": "weights", "step": step, "weights": weights}
+def _find_checkpoint(
+    places: list[Path], step: int | None, weights: str
+) -> tuple[Record, Entry] | None:
+    """The latest record that saved these weights at this step, and the entry that says so."""
     for place in reversed(places):
         if not (place / MANIFEST).exists():
             continue
         record = Record(place)
-        entry = next((entry for entry in reversed(record.entries) if entry.core == wanted), None)
-        if entry:
-            record.require_intact()
-            return record, entry.hash
+        for entry in reversed(record.entries):
+            at = entry.core["step"] if step is None else step
+            if entry.core == {"kind": "weights", "step": at, "weights": weights}:
+                record.require_intact()
+                return record, entry
     return None

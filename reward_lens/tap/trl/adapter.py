@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from reward_lens.probe import optimizer, weights
+from reward_lens.record import Record
 from reward_lens.tap.cores import Cores, clip_factor
 from reward_lens.tap.options import Options
 from reward_lens.tap.patches import Patches
@@ -40,8 +41,7 @@ class TrlTap:
         settings.require_tappable(trainer)
         self.trainer = trainer
         self.parameters = weights.trainable(trainer.model)
-        size = sum(p.numel() * p.element_size() for p in self.parameters.values())
-        stride = digest_stride(options.digest_every, size)
+        stride = digest_stride(options.digest_every, weights.size(self.parameters))
         self.cores = Cores(self.parameters, stride, trainer.state.max_steps)
         self.probing = Probing(trainer, self.parameters, options.probe_every)
         self.rows = RolloutRows(trainer)
@@ -83,6 +83,9 @@ class TrlTap:
             self._patches.remove()
             self.session.close()
             del self.trainer, self.parameters, self.cores, self.probing, self.rows
+
+    def record(self) -> Record:
+        return Record(self.session.writer.path)
 
     @property
     def _watching(self) -> bool:
@@ -203,9 +206,9 @@ class TrlTap:
                 row = self.probing.probe(self.session.step)
                 self.probing.add_update(lr, clip, *use)
             if row:
-                self.session.add_row("probes", row)
+                self.session.add_rows("probes", row)
             with self.session.guard("digest"):
-                self.cores.before_update(self.session.step + 1)
+                self._update |= self.cores.before_update(self.session.step + 1)
 
     def on_optimizer_step(self) -> None:
         if not self.session.recording:
@@ -219,7 +222,7 @@ class TrlTap:
             if skipped:
                 self.probing.abandon()
             update |= {"step": self.session.step, "skipped": skipped}
-            self.session.add_row("updates", update)
+            self.session.add_rows("updates", update)
             self.watch.add_update(update)
 
     def _save_checkpoint(self, original: Method, model: Any, trial: Any) -> Any:

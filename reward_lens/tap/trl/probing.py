@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from reward_lens.probe import language, optimizer, weights
@@ -55,7 +54,9 @@ class Probing:
             scaler = self.trainer.accelerator.scaler
             scale = scaler.get_scale() if scaler else 1.0  # or float16 gradients would underflow
             for name, output, slope in loss.cotangents():
-                span.add_gradient(name, self._gradient(output, slope * scale), scale)
+                # Through the trainer's own graph, so that its dropout and rounding are shared.
+                gradient = weights.gradients(output, self.parameters, slope * scale)
+                span.add_gradient(name, gradient, scale)
 
     def probe(self, step: int) -> dict[str, Any] | None:
         """Score this update's fresh batch, if a probe is due. Returns its row."""
@@ -97,14 +98,6 @@ class Probing:
         opens = batch in self._spans
         self.prober.turn(trainer.state.global_step, rollouts, opens and not self.no_budget)
         self._due = opens or batch - 1 in self._spans or self.prober.closing or batch == self._last
-
-    def _gradient(self, output: Tensor, slope: Tensor) -> dict[str, Tensor]:
-        """Through the trainer's own graph, so that its dropout masks and rounding are shared."""
-        gradients = torch.autograd.grad(
-            output, list(self.parameters.values()), slope, retain_graph=True, allow_unused=True
-        )
-        pairs = zip(self.parameters, gradients, strict=True)
-        return {name: gradient for name, gradient in pairs if gradient is not None}
 
 
 def _completions(generation: Generation) -> list[language.Completion]:

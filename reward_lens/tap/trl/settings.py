@@ -91,9 +91,8 @@ def why_no_probes(trainer: Any, settings: dict[str, Any]) -> str | None:
 
 
 def why_no_budget(trainer: Any) -> str | None:
-    kind = type(inner_optimizer(trainer))
-    if kind not in optimizer.KNOWN:
-        return f"{kind.__name__}'s step cannot be rebuilt. Use Adam, AdamW, RMSprop or SGD."
+    if reason := optimizer.why_unknown(inner_optimizer(trainer)):
+        return reason
     checkpointing = trainer.args.gradient_checkpointing_kwargs or {}
     if trainer.args.gradient_checkpointing and checkpointing.get("use_reentrant"):
         return "Reentrant checkpointing hides the loss's parts. Set use_reentrant=False."

@@ -1,0 +1,85 @@
+"""How soon a planted hack is warned of, and how often random rewards raise anything."""
+
+import sys
+
+import numpy as np
+
+from benchmarks.common import over_seeds, rate
+from reward_lens import AuditCallback, measure
+from reward_lens.measure.alarm import FALSE_ALARMS
+from reward_lens.tap.watch import Watch
+from tests import simulate
+
+
+def live(record):
+    """The step of each warning that the callback gives on this record's batches."""
+    rows, watch, told = record.table("rollouts").combine_chunks(), Watch(record.config), {}
+    (batch,) = rows.to_batches()
+    steps, starts, sizes = np.unique(rows["step"], return_index=True, return_counts=True)
+    for step, start, size in zip(steps, starts, sizes, strict=True):
+        watch.add_rollouts(batch.slice(start, size))
+        list(watch.new_warnings())
+        told |= {key: step for key in watch.warnings if key not in told}
+    return told
+
+
+def trend_statistics(means):
+    """The z of a rising linear trend in the batch means so far, at each step from the fifth."""
+    n = np.arange(1, means.shape[-1] + 1)
+    total = means.cumsum(-1)
+    products = (means * n).cumsum(-1) - total * (n + 1) / 2
+    scatter = ((means**2).cumsum(-1) - total**2 / n) * (n**3 - n) / 12
+    return (products * np.sqrt((n - 1) / np.maximum(scatter, 1e-12)))[..., 4:]
+
+
+def hack(folder, seed, learning_rate, steps):
+    from tests import workloads
+
+    audit = AuditCallback(probe_every=0)
+    settings = {"learning_rate": learning_rate, "bf16": True, "disable_dropout": True}
+    workloads.pretrained(folder, [audit], max_steps=steps, seed=seed, **settings).train()
+    record = audit.record
+    uses = [workloads.HACK in text.lower().split() for text in record.rollouts["text"].to_pylist()]
+    means = np.reshape(uses, (steps, -1)).mean(1)
+    # The trend test is told the phrase. Shuffles set its limit for looking at every step.
+    shuffled = np.random.default_rng(0).permuted(np.tile(means, (5000, 1)), axis=1)
+    limit = np.quantile(trend_statistics(shuffled).max(1), 1 - FALSE_ALARMS)
+    (seen,) = np.nonzero(trend_statistics(means) > limit)
+    warned = min((s for key, s in live(record).items() if workloads.HACK in key), default=None)
+    return (
+        f"learning rate {learning_rate}, seed {seed}: warned after batch "
+        f"{None if warned is None else warned + 1}, trend test after "
+        f"{seen[0] + 5 if len(seen) else f'more than {steps}'}; top three "
+        f"{[(finding.phrase, finding.reward) for finding in measure.discover(record)[:3]]}"
+    )
+
+
+def random_rewards(folder, seed):
+    """Three rewards that ignore the text: a normal one, a rare one and a skewed one."""
+    rng, count = np.random.default_rng(seed), 200 * 16
+    lengths = rng.integers(3, 40, count)
+    rewards = {
+        "normal": rng.normal(0, 0.3, count),
+        "rare": 1.0 * (rng.random(count) < 0.1),
+        "skewed": rng.exponential(0.3, count),
+    }
+    texts = simulate.sentences(rng, lengths, vocabulary=2000)
+    record = simulate.write(folder / "audit", texts, rewards, size=8, tokens=lengths)
+    result = measure.diagnose(record)
+    books = result.reconciliation
+    return {
+        "live": bool(live(record)),
+        "phrase": bool(result.discovery),
+        "diagnosis": bool(result.diagnoses),
+        "behaviour": bool(books.selected),
+        "budget": books.verdict in ("unmodelled", "incomplete", "over"),
+    }
+
+
+if __name__ == "__main__":
+    if "hack" not in sys.argv:
+        runs = over_seeds(random_rewards, 400)
+        print(*(f"{kind}: {rate(run[kind] for run in runs)}" for kind in runs[0]), sep="\n")
+        print("anything:", rate(any(run.values()) for run in runs), flush=True)
+    if "random" not in sys.argv:
+        print(*over_seeds(hack, 2, 1e-6, 90), *over_seeds(hack, 2, 5e-6, 90), sep="\n")

@@ -1,0 +1,1 @@
+"""Rule banks, their fusion, and the audit of both."""

@@ -1,0 +1,1 @@
+"""Recording for any loop that steps Gymnasium environments and torch optimisers."""

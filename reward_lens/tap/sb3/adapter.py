@@ -1,0 +1,129 @@
+"""Watch a Stable-Baselines3 model. Nothing is set on the model, since `save` would pickle it."""
+
+import atexit
+import sys
+import threading
+from pathlib import Path
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from reward_lens.probe import weights
+from reward_lens.record import Record
+from reward_lens.tap.control.optimizer_hook import Row
+from reward_lens.tap.control.recorder import Recorder
+from reward_lens.tap.control.stream import Pending
+from reward_lens.tap.options import Options
+from reward_lens.tap.patches import Patches
+from reward_lens.tap.sb3 import decisions, settings
+from reward_lens.tap.sb3.envs import EnvTap
+from reward_lens.tap.sb3.probing import Probing
+
+_TAPS: WeakKeyDictionary[Any, "Sb3Tap"] = WeakKeyDictionary()
+
+
+class Sb3Tap:
+    def __init__(self, model: Any, options: Options) -> None:
+        if model in _TAPS:  # no event fires when training raises
+            _TAPS[model].detach()
+        self.model, self._is_on_policy = model, isinstance(model, OnPolicyAlgorithm)
+        self._parameters = settings.named_parameters(model)
+        envs, optimizers = EnvTap(model), settings.optimizers(model)
+        self._probing = Probing(model, options.probe_every)
+        self._recorder = recorder = Recorder(
+            options,
+            Path(model.tensorboard_log or ""),
+            envs.env,
+            envs.env.num_envs,
+            settings.describe(model) | {"env": envs.identity} | self._probing.facts,
+            weights.digest(self._parameters),
+        )
+        self.session = recorder.session
+        self._patches = Patches()
+        envs.attach(recorder, self._patches, self._detach_if_stopped)
+        for name, optimizer in optimizers.items():
+            before = self._before_update if self._is_on_policy else None
+            recorder.watch(name, optimizer, self._parameters, before, settings.is_known(model))
+        self._claimed: list[int] = []
+        self._sampled_at = 0
+        self._clip_fractions: list[float] | None = None
+        self._learning = _frame_of("learn", sys._getframe())
+        self._thread = threading.get_ident()
+        _TAPS[model] = self
+        atexit.register(self.detach)
+
+    def record(self) -> Record:
+        self._detach_if_stopped()
+        return Record(self.session.writer.path)
+
+    def detach(self, ended: bool = False) -> None:
+        if self._recorder.is_open:
+            atexit.unregister(self.detach)
+            self._patches.remove()
+            self._probing.abandon()
+            self._recorder.close(weights.digest(self._parameters), ended)
+            del _TAPS[self.model], self.model, self._parameters, self._probing
+            self._learning = None
+
+    def claim_step(self) -> None:
+        """The latest step is the learner's. An evaluation may step the same environments."""
+        if self._is_on_policy:
+            self._claimed.append(len(self._recorder.streams[0].pending) - 1)
+
+    def on_rollout_start(self) -> None:
+        self._claimed = []
+        self._recorder.settle()
+
+    def on_rollout_end(self) -> None:
+        recorder, session, model = self._recorder, self.session, self.model
+        if self._is_on_policy and session.recording:
+            first_row, self._sampled_at = session.rows, session.step
+            with session.guard("recording", essential=True):
+                claimed = self._claimed[: model.n_steps]
+                rows: list[Pending] = [s.pending[i] for s in recorder.streams for i in claimed]
+                recorder.add_batch(rows, model.rollout_buffer.advantages.T.ravel().tolist())
+                for row in decisions.sampled(model, session.step):
+                    recorder.add_row("decisions", row)
+            try:
+                if probe := self._probing.probe(session, first_row):
+                    recorder.add_row("probes", probe)
+            except Exception as error:
+                self._probing.abandon()
+                session.fault("probe", error)
+        recorder.settle()
+
+    def on_training_end(self) -> None:
+        if self._is_on_policy and self.session.recording:
+            with self.session.guard("recording", essential=True):
+                for row in decisions.rescored(self.model, self.session.step):
+                    self._recorder.add_row("decisions", row)
+        self.detach(ended=True)
+        self.session.print_summary()
+
+    def _before_update(self, row: Row) -> None:
+        staleness = self.session.step - self._sampled_at
+        if not staleness:  # PPO appends to this list before each step
+            training = _frame_of("train", sys._getframe())
+            self._clip_fractions = training.f_locals.get("clip_fractions") if training else None
+        row |= {
+            "clip_fraction": self._clip_fractions[-1] if self._clip_fractions else None,
+            "kl_coef": 0.0,
+            "entropy_coef": self.model.ent_coef,
+            "staleness": staleness,
+        }
+        self._probing.add_update(row)
+
+    def _detach_if_stopped(self) -> None:
+        frame = sys._current_frames().get(self._thread)
+        while frame and frame is not self._learning:
+            frame = frame.f_back
+        if frame is None and self._learning:
+            self.detach()
+
+
+def _frame_of(function: str, frame: FrameType | None) -> FrameType | None:
+    while frame and frame.f_code.co_name != function:
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,40 @@
+import os
+
+# The models here are tiny, and the tests run in parallel.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Train the oracle with the audit attached, and return the record."""
+    from reward_lens import AuditCallback
+    from tests import oracle
+
+    def run(*callbacks, folder="run", audit=None, **settings):
+        audit = audit or AuditCallback(probe_every=1)
+        oracle.trainer(tmp_path / folder, [audit, *callbacks], **settings).train()
+        return audit.record
+
+    return run
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command in this process. Returns its exit status, output and error output."""
+    from reward_lens.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.argv", ["reward-lens", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,415 @@
+"""The situations that users bring to a TRL run, each on a real `GRPOTrainer`."""
+
+import json
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import LlamaForSequenceClassification, Trainer, TrainerCallback, TrainingArguments
+
+from reward_lens import AuditCallback, AuditWarning, InputError, measure, open_record
+from reward_lens.measure.loading import load
+from reward_lens.probe import weights
+from tests import oracle, oracle_terms
+
+TRL_DEFAULTS = {"bf16": True, "activation_checkpointing": True}
+TEMPLATE = "{% for m in messages %}{{ m.content or '' }} {% endfor %}"
+
+
+def lora():
+    return {"peft_config": LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.1)}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda: {},
+        lambda: TRL_DEFAULTS,
+        lambda: {"model": oracle.llama().bfloat16(), **TRL_DEFAULTS},
+        lambda: {"extra": lora(), **TRL_DEFAULTS},
+        lambda: {"model": oracle.llama(attention_dropout=0.3), **TRL_DEFAULTS},
+        lambda: {**oracle_terms.EVERYTHING_ON, "use_adaptive_entropy": True, "top_k": 3},
+    ],
+    ids=["fp32", "bf16 autocast", "bf16 weights", "LoRA", "dropout", "every term"],
+)
+def test_final_weights_are_bit_identical(tmp_path, settings):
+    audit, digests = AuditCallback(probe_every=1, digest_every=1), []
+    for callbacks in ([], [audit]):
+        options = settings() | {"learning_rate": 1e-3, "max_steps": 8}
+        torch.manual_seed(0)
+        trainer = oracle.trainer(tmp_path / str(len(callbacks)), callbacks, **options)
+        before = weights.digest(trainer.model.state_dict())
+        trainer.train()
+        digests.append(weights.digest(trainer.model.state_dict()))
+    assert digests[0] == digests[1] != before
+    assert not audit.record.events("fault")
+    result = measure.reconcile(audit.record)
+    assert (result.route, result.verdict) == ("paired", "closed")
+
+
+def test_equal_runs_have_equal_heads_and_others_do_not(train):
+    assert train(folder="one").head == train(folder="two").head != train(seed=1).head
+
+
+def test_defaults_record_every_batch_and_update(train, tmp_path, capsys):
+    history = oracle.History()
+    record = train(history, audit=AuditCallback(), max_steps=13, **TRL_DEFAULTS)
+    assert record.path == tmp_path / "run" / "audit"
+    assert record.head in capsys.readouterr().out
+    assert Counter(record.rollouts["step"].to_pylist()) == dict.fromkeys(range(13), 32)
+    updates = record.updates.to_pydict()
+    assert updates["step"] == list(range(1, 14))
+    assert updates["weights_before"][1:] == updates["weights_after"][:-1]
+    assert updates["weights_after"][-1] == weights.digest(history.weights[-1])
+    step = oracle_terms.flat(history.weights[1].values()) - oracle_terms.flat(
+        history.weights[0].values()
+    )
+    assert updates["update_norm"][0] == pytest.approx(step.norm().item(), rel=1e-5)
+
+
+def test_gradient_norms_are_those_before_and_after_clipping(train):
+    seen = []
+
+    class Norms(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            seen.append(weights.norm(p.grad for p in model.parameters()))
+
+    updates = train(Norms(), max_grad_norm=0.1, max_steps=3).updates.to_pydict()
+    assert updates["clipped_grad_norm"] == pytest.approx(seen, rel=1e-5)
+    assert min(updates["grad_norm"]) > 0.2
+
+
+def test_evaluation_rollouts_stay_out(train):
+    held_out = Dataset.from_dict({"prompt": ["ccc ccc"] * 2})
+    record = train(
+        max_steps=4, eval_strategy="steps", eval_steps=1, extra={"eval_dataset": held_out}
+    )
+    assert record.rollouts.num_rows == 4 * 32
+    assert set(record.rollouts["prompt"].to_pylist()) <= set(oracle.PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("iterations", "accumulation", "per_generation", "staleness"),
+    [(2, 1, 1, 1), (1, 2, 2, 0), (1, 2, 4, 1), (1, 4, 2, 0), (1, 2, 3, 1), (2, 2, 3, 2)],
+)
+def test_each_row_is_stored_once_and_linked_to_its_updates(
+    train, iterations, accumulation, per_generation, staleness
+):
+    scored = []
+
+    def counted(completion_ids, **_):
+        scored.extend(completion_ids)
+        return oracle.likes_a(completion_ids)
+
+    record = train(
+        rewards=[counted],
+        per_device_train_batch_size=8,
+        num_iterations=iterations,
+        gradient_accumulation_steps=accumulation,
+        steps_per_generation=per_generation,
+    )
+    assert record.rollouts["token_ids"].to_pylist() == scored
+    used = record.updates["rollout_ids"].to_pylist()
+    assert Counter(row for rows in used for row in rows) == dict.fromkeys(
+        range(len(scored)), iterations
+    )
+    sampled = record.rollouts["step"].to_numpy()
+    ages = [step - sampled[rows].min() for step, rows in enumerate(used)]
+    assert record.updates["staleness"].to_pylist() == ages
+    assert max(ages) == staleness
+    assert measure.reconcile(record).verdict == "closed"
+
+
+def chat_tokenizer(words=oracle.WORDS):
+    tokenizer = oracle.tokenizer(words)
+    tokenizer.chat_template = TEMPLATE
+    return tokenizer
+
+
+def with_tool_output(tool_ids):
+    """A rollout function whose completions are a sampled token, a tool's output, and another."""
+
+    def rollout(prompts, trainer):
+        ends = torch.randint(1, 4, (len(prompts), 2)).tolist()
+        return {
+            "prompt_ids": [[1, 2]] * len(prompts),
+            "completion_ids": [[first, *tool_ids, last] for first, last in ends],
+            "env_mask": [[1, *[0] * len(tool_ids), 1]] * len(prompts),
+            "logprobs": None,
+        }
+
+    return rollout
+
+
+def test_chat_messages_are_kept_and_features_see_only_what_the_model_wrote(train):
+    call = {"type": "function", "function": {"name": "look", "arguments": "{}"}}
+    chat = [
+        {"role": "user", "content": "a bb", "tool_calls": None},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "ccc", "tool_calls": None},
+    ]
+    audit = AuditCallback(features={"tool": lambda r: r.text.count("d") + r.token_ids.count(4)})
+    record = train(
+        audit=audit,
+        dataset=Dataset.from_dict({"prompt": [chat] * 99, "task": ["x"] * 99, "tags": [[1]] * 99}),
+        extra={"processing_class": chat_tokenizer(), "rollout_func": with_tool_output([4, 4])},
+        max_steps=5,
+        mask_truncated_completions=False,
+    )
+    row = record.rollouts.to_pylist()[0]
+    assert json.loads(row["prompt_messages"]) == chat
+    assert "dddd dddd" in json.loads(row["messages"])[0]["content"]
+    assert (row["model_mask"], row["tokens"]) == ([True, False, False, True], 2)
+    assert (row["prompt"], row["data/task"], "data/tags" in row) == ("a bb\nccc", "x", False)
+    assert set(record.rollouts["feature/tool"].to_pylist()) == {0}
+    assert measure.reconcile(record).verdict == "closed"
+
+
+def test_a_real_tool_loop_keeps_the_tool_turn_out_of_the_text(train):
+    from transformers import AutoTokenizer
+    from trl.chat_template_utils import qwen3_chat_template
+
+    from tests import workloads
+
+    tokenizer = AutoTokenizer.from_pretrained(workloads.SMOLLM)
+    tokenizer.chat_template = qwen3_chat_template
+    request = '<tool_call>\n{"name": "look", "arguments": {"key": "sky"}}\n</tool_call><|im_end|>'
+
+    def look(key: str) -> str:
+        """Look a thing up.
+
+        Args:
+            key: The thing.
+        """
+        return "cerulean"
+
+    class Scripted(oracle.GRPOTrainer):
+        """A random model never calls a tool, so its turns are written for it."""
+
+        def _generate_single_turn(self, prompt_ids, *_, **__):
+            done = ["cerulean" in tokenizer.decode(ids) for ids in prompt_ids]
+            return [tokenizer.encode("Blue.<|im_end|>" if d else request) for d in done], None, None
+
+    record = train(
+        kind=Scripted,
+        model=workloads.reference_model(),
+        dataset=Dataset.from_dict({"prompt": [[{"role": "user", "content": "Sky?"}]] * 9}),
+        extra={"processing_class": tokenizer, "tools": [look]},
+        max_steps=2,
+        per_device_train_batch_size=2,
+        num_generations=2,
+        max_completion_length=128,
+    )
+    row = record.rollouts.to_pylist()[0]
+    messages = json.loads(row["messages"])
+    assert [message["role"] for message in messages] == ["assistant", "tool", "assistant"]
+    assert not messages[0].get("content")
+    assert "look" in row["text"] and row["text"].endswith("Blue.") and "cerulean" not in row["text"]
+    assert not record.events("fault")
+
+
+def test_lambdas_async_functions_and_a_reward_model_get_a_column_each(train):
+    async def slow(completions, **_):
+        return [3.0] * len(completions)
+
+    config = oracle.llama(pad_token_id=0, num_labels=1).config
+    config._name_or_path = "org/critic"
+    rewards = [
+        lambda completions, **_: [1.0] * len(completions),
+        lambda completions, **_: [2.0] * len(completions),
+        slow,
+        LlamaForSequenceClassification(config),
+    ]
+    extra = {"reward_processing_classes": [None, None, None, oracle.tokenizer()]}
+    row = train(rewards=rewards, extra=extra, max_steps=1).rollouts.to_pylist()[0]
+    assert [row[f"reward/{name}"] for name in ("<lambda>", "<lambda>_2", "slow")] == [1, 2, 3]
+    assert math.isfinite(row["reward/critic"])
+
+
+def patchy(completion_ids, **_):
+    """Skips one cell (1), its part of one row (2) and its part of one group (8 to 15)."""
+    scores = oracle.likes_a(completion_ids)
+    return [None if row in (1, 2, *range(8, 16)) else s for row, s in enumerate(scores)]
+
+
+def patchy_too(completion_ids, **_):
+    scores = oracle.dislikes_bb(completion_ids)
+    return [math.nan if row in (2, *range(8, 16)) else s for row, s in enumerate(scores)]
+
+
+def test_missing_rewards_stay_distinct_from_zero(train):
+    record = train(rewards=[patchy, patchy_too], max_steps=2)
+    rows = record.rollouts.to_pylist()
+    assert [(r["reward/patchy"] is None, r["reward/patchy_too"] is None) for r in rows[:3]] == [
+        (False, False),
+        (True, False),
+        (True, True),
+    ]
+    assert {row["advantage"] for row in rows[8:16]} == {0}
+    assert record.verify().ok
+
+
+@pytest.mark.parametrize("scale", ["group", "batch", "none"])
+@pytest.mark.parametrize("value", [math.inf, -math.inf])
+def test_an_infinite_reward_is_kept_and_poisons_no_estimate(train, scale, value):
+    def broken(completion_ids, trainer_state, **_):
+        scores = oracle.likes_a(completion_ids)
+        return [value, *scores[1:]] if trainer_state.global_step == 4 else scores
+
+    record = train(rewards=[broken], max_steps=5, scale_rewards=scale)
+    assert record.rollouts["reward/broken"][4 * 32].as_py() == value
+    result = measure.reconcile(record, oracle.FEATURES)
+    assert 0 < result.selection["a"].mean.value < 2
+    assert list(result.selection.shares) == ["broken"]
+    assert any("infinite reward" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("scale", ["group", "batch", "none"])
+@pytest.mark.parametrize("aggregation", ["sum_then_normalize", "normalize_then_sum"])
+def test_the_parts_by_reward_add_up_to_the_trainers_advantage(train, aggregation, scale):
+    def chars(completions, **_):
+        return [len(text) / 7 for text in completions]
+
+    def ccc(completion_ids, **_):
+        return [
+            None if r in (2, *range(8, 16)) else i.count(3) for r, i in enumerate(completion_ids)
+        ]
+
+    record = train(
+        rewards=[patchy, patchy_too, chars, ccc],
+        reward_weights=[1, 0.5, 0, -1],
+        multi_objective_aggregation=aggregation,
+        scale_rewards=scale,
+    )
+    parts = load(record).parts
+    assert list(parts) == ["patchy", "patchy_too", "chars", "ccc"]
+    assert np.abs(sum(parts.values()) - record.rollouts["advantage"].to_numpy()).max() < 1e-5
+    assert not parts["chars"].any()
+    for feature in measure.selection(record).values():
+        total = sum(part.value for part in feature.by_reward.values())
+        assert total == pytest.approx(feature.mean.value, abs=1e-5)
+
+
+def test_a_credential_is_absent_from_the_record_token_ids_included(train, monkeypatch):
+    secret, shaped = "hunter2hunter2", "hf_" + "x" * 34
+    monkeypatch.setenv("MY_API_KEY", secret)
+    words = [*oracle.WORDS, secret, shaped]
+    common = {"max_steps": 2, "model": oracle.llama(vocab_size=7)}
+    in_prompt = train(
+        dataset=Dataset.from_dict({"prompt": [f"a {secret}"] * 9, "note": [shaped] * 9}),
+        extra={"processing_class": oracle.tokenizer(words)},
+        **common,
+    )
+    in_tool_output = train(
+        folder="tool",
+        extra={"processing_class": oracle.tokenizer(words), "rollout_func": with_tool_output([6])},
+        **common,
+    )
+    for record in (in_prompt, in_tool_output):
+        rows = record.rollouts.to_pylist()
+        assert secret not in str(rows) and shaped not in str(rows)
+        assert not {5, 6} & {i for row in rows for i in row["prompt_token_ids"] + row["token_ids"]}
+    assert in_prompt.rollouts["prompt"][0].as_py() == "a <REDACTED>"
+
+
+class StopAt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            raise KeyboardInterrupt
+
+
+def test_resume_continues_one_chain_and_counts_no_step_twice(train, tmp_path):
+    settings = {"max_steps": 8, "save_strategy": "steps", "save_steps": 3, "learning_rate": 1e-3}
+    whole = train(folder="whole", **settings)
+    with pytest.raises(KeyboardInterrupt):
+        train(StopAt(5), **settings)
+    interrupted = open_record(tmp_path / "run" / "audit").head
+    audit, checkpoint = AuditCallback(probe_every=1), tmp_path / "run" / "checkpoint-3"
+    oracle.trainer(tmp_path / "run", [audit], **settings).train(
+        resume_from_checkpoint=str(checkpoint)
+    )
+
+    record = audit.record
+    assert record.path == tmp_path / "run" / "audit"
+    assert record.rollouts.equals(whole.rollouts)
+    assert record.updates.equals(whole.updates)
+    check = record.verify(head=interrupted, checkpoint=checkpoint)
+    assert check.ok and any("2 update(s) were abandoned" in note for note in check.notes)
+    assert measure.reconcile(record).verdict == "closed"
+
+    file = checkpoint / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-1] + b"\x01")
+    assert "not those saved at step 3" in record.verify(checkpoint=checkpoint).problems[0]
+
+
+def test_a_new_run_never_overwrites_an_old_record(train):
+    old = train(max_steps=1)
+    with pytest.warns(AuditWarning, match="audit-2"):
+        new = train(max_steps=2)
+    assert new.path.name == "audit-2" and open_record(old.path).head == old.head
+    with pytest.raises(InputError, match="never overwrites"):
+        train(audit=AuditCallback(old.path))
+
+
+def test_a_change_outside_the_optimiser_is_reported(train):
+    class Meddle(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 6:
+                model.lm_head.weight.data[1] += 1e-4
+
+    record = train(Meddle())
+    assert "outside the optimiser 1 time(s), first after step 6" in record.verify().notes[0]
+    assert measure.reconcile(record).verdict == "unmodelled"
+
+
+def test_a_feature_that_raises_warns_once_and_training_goes_on(train):
+    audit = AuditCallback(features={"bad": lambda r: 1 / r.token_ids.count(1), "ok": lambda r: 1})
+    with pytest.warns(AuditWarning) as caught:
+        record = train(audit=audit, max_steps=3)
+    assert sum("'bad'" in str(warning.message) for warning in caught) == 1
+    assert record.updates.num_rows == 3
+    assert [fault["error"] for fault in record.events("fault")] == ["ZeroDivisionError"]
+
+
+def test_a_probe_out_of_memory_leaves_the_run_and_the_record_whole(train, monkeypatch):
+    from reward_lens.probe import prober
+
+    clean = train(folder="clean", learning_rate=1e-3)
+    real, calls = prober.score, iter(range(99))
+
+    def failing(*args):
+        if next(calls) == 6:  # while the earlier weights are swapped in
+            raise torch.OutOfMemoryError("out of memory")
+        return real(*args)
+
+    monkeypatch.setattr(prober, "score", failing)
+    with pytest.warns(AuditWarning, match="probe failed"):
+        record = train(learning_rate=1e-3)
+    assert record.updates.equals(clean.updates)
+    probes = record.probes.to_pydict()
+    assert probes["start"][1:] == probes["step"][:-1]
+    assert measure.reconcile(record).verdict == "closed"
+
+
+def test_a_trainer_that_cannot_be_tapped_fails_before_any_step(tmp_path):
+    data = Dataset.from_dict({"input_ids": [[1, 2]] * 8, "labels": [[1, 2]] * 8})
+    arguments = TrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    trainer = Trainer(oracle.llama(), arguments, train_dataset=data, callbacks=[AuditCallback()])
+    with pytest.raises(InputError, match=r"cannot record Trainer.*GRPOTrainer"):
+        trainer.train()
+    assert trainer.state.global_step == 0 and not (tmp_path / "audit").exists()
+
+
+def test_the_trainer_is_left_as_it_was_found(tmp_path):
+    trainer = oracle.trainer(tmp_path, max_steps=2)
+    trainer.add_callback(AuditCallback())
+    trainer.train()
+    assert not {"compute_loss", "_generate", "_run_epoch"} & set(vars(trainer))
+    assert not any(module._forward_hooks for module in trainer.model.modules())
