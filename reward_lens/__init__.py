@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from reward_lens import measure, rules
     from reward_lens.importers import import_run
     from reward_lens.record import open_record
-    from reward_lens.report import write_report
+    from reward_lens.report import write_report, write_rule_report
     from reward_lens.rules.replay import replay
     from reward_lens.tap import AuditCallback
     from reward_lens.tap.control.wrapper import AuditWrapper
@@ -26,6 +26,7 @@ __all__ = [
     "replay",
     "rules",
     "write_report",
+    "write_rule_report",
 ]
 
 _HOMES = {
@@ -35,6 +36,7 @@ _HOMES = {
     "open_record": "record",
     "replay": "rules.replay",
     "write_report": "report",
+    "write_rule_report": "report",
 }
 
 

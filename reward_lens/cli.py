@@ -22,6 +22,7 @@ app = typer.Typer(
 
 RecordPath = Annotated[Path, typer.Argument(metavar="PATH", help="The record's folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Page = Annotated[Path, typer.Option("--output", "-o", help="The page to write.")]
 FeatureFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE.py", help="Run this file and add the dict `features` it defines."),
@@ -74,9 +75,7 @@ def reconcile(path: RecordPath, features: FeatureFile = None, as_json: AsJson = 
 @app.command()
 def report(
     path: RecordPath,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path(
-        "report.html"
-    ),
+    output: Page = Path("report.html"),
     features: FeatureFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -126,6 +125,42 @@ def replay(
     result = reward_lens.replay(path, _load_env(env), checkpoint)
     _show(result, as_json)
     raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def rules(
+    models: Annotated[list[Path], typer.Argument(help="Saved PPO, A2C or DQN models.")],
+    record: Annotated[
+        list[Path] | None, typer.Option(help="Repeatable: each model's training record, in order.")
+    ] = None,
+    normalizer: Annotated[
+        list[Path] | None, typer.Option(help="Repeatable: each model's VecNormalize, in order.")
+    ] = None,
+    env: EnvOption = None,
+    cells: Annotated[int, typer.Option(help="The most conditions to tell apart.")] = 32,
+    save: Annotated[Path | None, typer.Option(help="Write the fused policy as JSON.")] = None,
+    output: Page = Path("rules.html"),
+    as_json: AsJson = False,
+) -> None:
+    """Fuse saved models into rules, and audit the result. Loading a model runs its pickles."""
+    _require("stable_baselines3", "sb3")
+    from reward_lens.report.page import require_replaceable
+    from reward_lens.rules.policy import require_unused
+    from reward_lens.tap.sb3.checkpoint import load_all
+
+    if not (env or record):
+        raise InputError("Name the environment with --env, or give each model's --record.")
+    require_replaceable(output)
+    if save:
+        require_unused(save)
+    loaded = load_all(models, normalizer or [])
+    result = reward_lens.rules.audit(loaded, _load_env(env), record or (), cells=cells)
+    _show(result, as_json)
+    reward_lens.write_rule_report(result, output)
+    _tell(f"Wrote {output}")
+    if save:
+        result.policy.save(save)
+    raise typer.Exit(int(any(verdict.state == "fail" for verdict in result.verdicts.values())))
 
 
 def _require(module: str, extra: str) -> None:

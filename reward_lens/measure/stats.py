@@ -113,6 +113,14 @@ def block_bootstrap(series: np.ndarray, statistic: Callable[..., np.ndarray]) ->
     return Estimate.of(value, np.nanvar(draws) * count / max(count - 1, 1), count - 1)
 
 
+def percentile_bootstrap(values: np.ndarray, draws: int = 5000) -> Estimate:
+    """The mean of independent values, such as episodes' returns, with its percentile interval."""
+    picks = np.random.default_rng(0).integers(len(values), size=(draws, len(values)))
+    means = values[picks].mean(1)
+    low, high = np.quantile(means, (0.025, 0.975)).tolist()
+    return Estimate(float(values.mean()), float(means.std()), low, high)
+
+
 def inverse_covariance(covariance: np.ndarray) -> np.ndarray:
     """C⁺, taken on the correlations so that it does not depend on the features' units."""
     scale = divide(np.ones(1), np.sqrt(np.maximum(np.diagonal(covariance, 0, -2, -1), 0)))

@@ -23,19 +23,19 @@ def others(model: nn.Module, names: Iterable[str]) -> dict[str, Tensor]:
 
 
 def digest(tensors: Tensors) -> str:
-    """BLAKE3 of every tensor's name, type and shape, then of their bytes, in order of name."""
+    """BLAKE3 of the tensors' bytes in order of name, then of their names, types and shapes."""
     flat = (tensors[name].detach().to_dense().cpu().reshape(-1) for name in sorted(tensors))
-    return digest_of(header(tensors), (t.view(torch.uint8).numpy().data for t in flat))
+    return digest_of(labels(tensors), (t.view(torch.uint8).numpy().data for t in flat))
 
 
-def digest_of(header: bytes, pieces: Iterable[bytes | memoryview]) -> str:
-    hasher = blake3(header)
+def digest_of(labels: bytes, pieces: Iterable[bytes | memoryview]) -> str:
+    hasher = blake3()
     for piece in pieces:
         hasher.update(piece)
-    return "blake3:" + hasher.hexdigest()
+    return "blake3:" + hasher.update(labels).hexdigest()
 
 
-def header(tensors: Tensors) -> bytes:
+def labels(tensors: Tensors) -> bytes:
     ordered = sorted(tensors.items())
     return "".join(f"{name}\0{t.dtype}\0{list(t.shape)}\0" for name, t in ordered).encode()
 

@@ -1,6 +1,7 @@
 """A table on disk: numbered parts, each an Arrow stream while open and Parquet once sealed."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -84,9 +85,9 @@ def _coding(table: pa.Table) -> dict[str, Any]:
         elif field.name in ("id", "rollout_ids"):
             coding[path] = "DELTA_BINARY_PACKED"
     repetitive = ["prompt", "prompt_messages", "data", "action", "step", "batch", "env"]
-    # The slow level pays only on narrow tables of floats, where it also takes little time.
-    level = 15 if "observation.0" in coding else 3
-    return {"column_encoding": coding, "use_dictionary": repetitive, "compression_level": level}
+    # A slow level pays on these columns, which are also few enough to take little time.
+    levels = {path: 15 for path in coding if re.fullmatch(r"observation\.\d+|advantage", path)}
+    return {"column_encoding": coding, "use_dictionary": repetitive, "compression_level": levels}
 
 
 def _read_stream(file: Path) -> Part:

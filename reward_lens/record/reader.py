@@ -30,7 +30,7 @@ class Record:
         content = (self.path / LEDGER).read_bytes() if (self.path / LEDGER).exists() else None
         missing = ledger.Ledger([], 0, f"The ledger, {LEDGER}, is missing.")
         self._ledger = missing if content is None else ledger.parse(content)
-        self._ledger_size = len(content or b"")
+        self.ledger_size = len(content or b"")
         self._live = ledger.lineage(self.entries)
 
     def __repr__(self) -> str:
@@ -54,6 +54,11 @@ class Record:
         """The cores of the live branch's entries of one kind."""
         cores = (self.entries[position].core for position in self._live)
         return [core for core in cores if core["kind"] == kind]
+
+    def entries_of(self, table: str) -> list[ledger.Entry]:
+        """The live branch's entries that cover a table's rows, in the rows' order."""
+        live = (self.entries[position] for position in self._live)
+        return [entry for entry in live if entry.core.get("table") == table]
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -161,7 +166,7 @@ class Record:
             return [self._ledger.problem]
         problems = [table.problem for table in self._checked.values() if table.problem]
         # Rows past our copy of the ledger are expected if a writer has since extended it.
-        if not problems and (self.path / LEDGER).stat().st_size == self._ledger_size:
+        if not problems and (self.path / LEDGER).stat().st_size == self.ledger_size:
             step = self.entries[-1].core["step"] if self.entries else 0
             problems += [
                 f"The {name} hold {table.surplus} row(s) past the ledger's end at step {step}."

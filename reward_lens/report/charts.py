@@ -2,6 +2,8 @@
 
 import base64
 import io
+from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -63,6 +65,18 @@ def lande_chart(lande: Lande) -> str:
     axes.plot(ends, lande.slope.value * ends, color=UP, linewidth=1.4, label="fitted")
     axes.set_xlabel("predicted movement, in standard deviations", fontsize=8)
     axes.set_ylabel("observed movement", fontsize=8)
+    axes.legend(fontsize=8, frameon=False)
+    return _uri(axes)
+
+
+def overlap_chart(pairs: Sequence[Any]) -> str:
+    axes = _axes(4.6, 3.4)
+    real = [pair.agreement for pair in pairs]
+    axes.plot((0, 1), (0, 1), "--", color=GREY, linewidth=1)
+    axes.plot([p.jaccard for p in pairs], real, "x", color=UP, label="rule overlap (Jaccard)")
+    axes.plot([p.predicted for p in pairs], real, ".", color=DOWN, label="the banks' prediction")
+    axes.set_xlabel("from the banks", fontsize=8)
+    axes.set_ylabel("real agreement", fontsize=8)
     axes.legend(fontsize=8, frameon=False)
     return _uri(axes)
 

@@ -52,17 +52,32 @@ def write_report(
     record: RecordLike, path: str | PathLike[str], features: Features = None
 ) -> Examination:
     """Diagnose the record and write the result to `path` as HTML. Returns that result."""
-    record, path = open_record(record), Path(path)
-    if path.is_file() and SIGNATURE.encode() not in path.read_bytes()[:1000]:
-        raise InputError(f"{path} exists and is not an earlier report. Choose another name.")
+    record = open_record(record)
+    require_replaceable(path)
     result = diagnose(record, features)
-    page = render("report.html", result=result, books=result.reconciliation, record=record)
+    _save(path, render("report.html", result=result, books=result.reconciliation, record=record))
+    return result
+
+
+def write_rule_report(audit: Any, path: str | PathLike[str]) -> None:
+    """Write the result of `rules.audit` to `path` as HTML."""
+    require_replaceable(path)
+    cells = sorted(audit.policy.votes.items(), key=lambda c: -max(v.rule.support for v in c[1]))
+    _save(path, render("rules.html", audit=audit, cells=cells))
+
+
+def require_replaceable(path: str | PathLike[str]) -> None:
+    if Path(path).is_file() and SIGNATURE.encode() not in Path(path).read_bytes()[:1000]:
+        raise InputError(f"{path} exists and is not an earlier report. Choose another name.")
+
+
+def _save(path: str | PathLike[str], page: str) -> None:
+    path = Path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
-    return result
 
 
 def render(template: str, **values: Any) -> str:
@@ -78,6 +93,7 @@ def render(template: str, **values: Any) -> str:
         "curve_chart": charts.curve_chart,
         "waterfall_chart": partial(charts.waterfall_chart, labels=labels),
         "lande_chart": charts.lande_chart,
+        "overlap_chart": charts.overlap_chart,
         "heat": _heat,
         "lines": lambda text: "\n".join(map(printable, text.split("\n"))),
         "count": "{:,}".format,

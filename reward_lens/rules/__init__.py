@@ -1,1 +1,20 @@
-"""Rule banks, their fusion, and the audit of both."""
+"""Turn control policies into rule banks, compare them, fuse them and audit the result."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from reward_lens.rules.policy import BlindSpotError, FusedPolicy
+
+if TYPE_CHECKING:
+    from reward_lens.rules.auditing import audit
+    from reward_lens.rules.fusion import fuse
+
+__all__ = ["BlindSpotError", "FusedPolicy", "audit", "fuse"]
+_HOMES = {"audit": "auditing", "fuse": "fusion"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that a saved policy acts with NumPy alone.
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

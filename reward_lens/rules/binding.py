@@ -50,7 +50,7 @@ def check_binding(record: Record, checkpoint: Any) -> Binding:
     from reward_lens.tap.sb3.checkpoint import load
 
     is_file = isinstance(checkpoint, str | PathLike)
-    model = load(checkpoint, record.config["algorithm"]) if is_file else checkpoint
+    model = load(checkpoint) if is_file else checkpoint
     if not hasattr(model, "policy"):
         raise InputError(f"checkpoint is a {type(model).__name__}. Pass an SB3 model or its file.")
     step = _bound_step(record, settings.named_parameters(model))

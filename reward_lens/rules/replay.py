@@ -1,7 +1,5 @@
 """Run the environment again from a record's seeds and actions, and compare every value."""
 
-import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -16,6 +14,7 @@ from reward_lens.record.spaces import Layout, State, describe, generator_state
 from reward_lens.record.transition import matrix
 from reward_lens.result import Result, bullets, sections
 from reward_lens.rules.binding import Binding, check_binding
+from reward_lens.rules.environments import env_maker
 
 STRETCH = 1024  # transitions compared at once
 _NOT_DETERMINED = (
@@ -72,7 +71,7 @@ def replay(record: RecordLike, env: Any = None, checkpoint: Any = None) -> Repla
     rows = record.table("transitions")
     if not rows.num_rows:
         raise InputError(f"The record at {record.path} has no transitions to replay.")
-    make, index = env_maker(record, env), rows["env"].to_numpy()
+    make, index = env_maker(env, record.config["env"]), rows["env"].to_numpy()
     mismatches = []
     for number in np.unique(index).tolist():
         places = np.flatnonzero(index == number)
@@ -88,43 +87,6 @@ def replay(record: RecordLike, env: Any = None, checkpoint: Any = None) -> Repla
     first = min(mismatches, key=lambda mismatch: mismatch.env_step, default=None)
     binding = None if checkpoint is None else check_binding(record, checkpoint)
     return Replay(not first and (binding is None or binding.ok), rows.num_rows, first, binding)
-
-
-def env_maker(record: Record, env: Any) -> Callable[[], Any]:
-    import gymnasium
-
-    if isinstance(env, gymnasium.Env):
-        return lambda: env
-    if callable(env):
-        return env
-    if env is not None and not isinstance(env, str):
-        raise InputError(f"env is a {type(env).__name__}. Pass one gymnasium.Env, or its maker.")
-    identity: Any = record.config["env"] if env is None else {"id": env, "wrappers": []}
-    # Only the registry is consulted, because gymnasium.make imports a module that an id names.
-    spec = gymnasium.registry.get(identity["id"])
-    if spec is None or identity["wrappers"]:
-        cause = (
-            f"it was wrapped in {', '.join(identity['wrappers'])}"
-            if identity["wrappers"]
-            else f"its id, {identity['id']!r}, is not registered"
-        )
-        raise InputError(
-            f"The environment cannot be made: {cause}. Pass it as env=, or give --env a Python "
-            "file that defines make_env()."
-        )
-    spec = dataclasses.replace(
-        spec,
-        kwargs=spec.kwargs | identity.get("kwargs", {}),
-        max_episode_steps=identity.get("max_episode_steps", spec.max_episode_steps),
-    )
-
-    def make() -> Any:
-        try:
-            return gymnasium.make(spec, disable_env_checker=True)
-        except Exception as error:
-            raise InputError(f"{spec.id} cannot be made: {error}. Pass it as env=.") from error
-
-    return make
 
 
 def _require_spaces(env: Any, record: Record) -> None:

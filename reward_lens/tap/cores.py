@@ -54,12 +54,12 @@ class Cores:
 
 
 class PackedCores(Cores):
-    """The same, for a network whose update takes a millisecond. It works on one flat array."""
+    """For a float32 network whose update takes a millisecond. It works on one flat array."""
 
     def __init__(self, parameters: weights.Tensors, stride: int) -> None:
         super().__init__(parameters, stride)
-        self._header = weights.header(parameters)
-        self._ordered = [parameters[name] for name in sorted(parameters)]
+        self._labels = weights.labels(parameters)
+        self._ordered: list[Any] = [parameters[name] for name in sorted(parameters)]
         self._latest = b"", ""  # the weights, and their digest
         self._addresses: list[int] = []
         self._views: list[memoryview] = []
@@ -82,40 +82,39 @@ class PackedCores(Cores):
             "weights_before": digest,
             "gradient_digest": weights.digest(self._gradients())
             if gradient is None
-            else weights.digest_of(self._header, [gradient.data.cast("B")]),
+            else weights.digest_of(self._labels, [gradient]),
         }
 
     def after_update(self) -> dict[str, Any]:
         if self._before is None:
             return {}
         after, digest = self._weights()
-        change = after - self._before
-        share = np.count_nonzero(change != 0) / len(change)
-        return {"weights_after": digest, "update_norm": _norm(change), "changed_share": share}
+        change = np.frombuffer(after, np.float32) - np.frombuffer(self._before, np.float32)
+        return {"weights_after": digest, "update_norm": math.sqrt(change.dot(change))}
 
     def gradient_norm(self) -> float:
         gradient = self._gradient()
         return super().gradient_norm() if gradient is None else _norm(gradient)
 
-    def _gradient(self) -> np.ndarray | None:
+    def _gradient(self) -> bytes | None:
         """None unless every parameter has a dense one."""
         try:
-            gradients: list[Any] = [p.grad for p in self._ordered]
-            return torch._C._nn.flatten_dense_tensors(gradients).numpy()
-        except (TypeError, RuntimeError):
+            return b"".join([p.grad.numpy() for p in self._ordered])
+        except (AttributeError, TypeError, RuntimeError):
             return None
 
-    def _weights(self) -> tuple[np.ndarray, str]:
+    def _weights(self) -> tuple[bytes, str]:
         if (addresses := list(map(Tensor.data_ptr, self._ordered))) != self._addresses:
             self._addresses = addresses
             self._views = [p.detach().view(-1).numpy().data for p in self._ordered]
         values = b"".join(self._views)
         if values != self._latest[0]:
-            self._latest = values, weights.digest_of(self._header, [values])
-        return np.frombuffer(values, np.float32), self._latest[1]
+            self._latest = values, weights.digest_of(self._labels, [values])
+        return self._latest
 
 
-def _norm(values: np.ndarray) -> float:
+def _norm(packed: bytes) -> float:
+    values = np.frombuffer(packed, np.float32)
     return math.sqrt(values.dot(values))
 
 

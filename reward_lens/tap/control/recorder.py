@@ -10,14 +10,14 @@ from torch.optim import Optimizer
 from reward_lens.errors import InputError
 from reward_lens.probe import weights
 from reward_lens.record import spaces
+from reward_lens.record.stream import Pending, Stream, as_rows
 from reward_lens.record.transition import transition_view
 from reward_lens.tap.control.optimizer_hook import OptimizerHook, Row, stepped_by
-from reward_lens.tap.control.stream import Pending, Stream, as_rows
 from reward_lens.tap.options import Options
 from reward_lens.tap.session import Session
 
 # An update can take a millisecond, so a write for each would slow training by a fifth.
-BLOCK_TRANSITIONS, BLOCK_ROWS = 512, 512
+BLOCK_TRANSITIONS, BLOCK_ROWS = 512, 320
 
 
 class Recorder:

@@ -12,7 +12,7 @@ import torch
 
 from reward_lens.errors import InputError
 from reward_lens.record import Feature, Record
-from reward_lens.tap.control.identity import identify
+from reward_lens.record.identity import identify
 from reward_lens.tap.control.recorder import Recorder
 from reward_lens.tap.options import Options
 from reward_lens.tap.schedule import Every

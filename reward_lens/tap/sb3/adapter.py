@@ -12,9 +12,9 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from reward_lens.probe import weights
 from reward_lens.record import Record
+from reward_lens.record.stream import Pending
 from reward_lens.tap.control.optimizer_hook import Row
 from reward_lens.tap.control.recorder import Recorder
-from reward_lens.tap.control.stream import Pending
 from reward_lens.tap.options import Options
 from reward_lens.tap.patches import Patches
 from reward_lens.tap.sb3 import decisions, settings
@@ -41,7 +41,7 @@ class Sb3Tap:
             weights.digest(self._parameters),
         )
         self.session = recorder.session
-        self._patches = Patches()
+        self._envs, self._patches = envs, Patches()
         envs.attach(recorder, self._patches, self._detach_if_stopped)
         for name, optimizer in optimizers.items():
             before = self._before_update if self._is_on_policy else None
@@ -62,26 +62,26 @@ class Sb3Tap:
         if self._recorder.is_open:
             atexit.unregister(self.detach)
             self._patches.remove()
+            self._envs.drain()
             self._probing.abandon()
             self._recorder.close(weights.digest(self._parameters), ended)
-            del _TAPS[self.model], self.model, self._parameters, self._probing
+            del _TAPS[self.model], self.model, self._parameters, self._probing, self._envs
             self._learning = None
 
     def claim_step(self) -> None:
         """The latest step is the learner's. An evaluation may step the same environments."""
-        if self._is_on_policy:
-            self._claimed.append(len(self._recorder.streams[0].pending) - 1)
+        self._claimed.append(self._envs.count)
 
     def on_rollout_start(self) -> None:
         self._claimed = []
-        self._recorder.settle()
 
     def on_rollout_end(self) -> None:
         recorder, session, model = self._recorder, self.session, self.model
+        self._envs.drain()
         if self._is_on_policy and session.recording:
             first_row, self._sampled_at = session.rows, session.step
             with session.guard("recording", essential=True):
-                claimed = self._claimed[: model.n_steps]
+                claimed = [count - self._envs.count - 1 for count in self._claimed[: model.n_steps]]
                 rows: list[Pending] = [s.pending[i] for s in recorder.streams for i in claimed]
                 recorder.add_batch(rows, model.rollout_buffer.advantages.T.ravel().tolist())
                 for row in decisions.sampled(model, session.step):

@@ -1,5 +1,6 @@
 """Tap the innermost VecEnv, which sees executed actions and values that nothing has normalised."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,11 +9,13 @@ import numpy as np
 from stable_baselines3.common import vec_env
 
 from reward_lens.errors import InputError
+from reward_lens.record.identity import identify, is_built_in, registered_id
 from reward_lens.record.spaces import generator_state
-from reward_lens.tap.control.identity import identify, is_built_in, registered_id
+from reward_lens.record.stream import Start
 from reward_lens.tap.control.recorder import Recorder
-from reward_lens.tap.control.stream import Start
 from reward_lens.tap.patches import Patches
+
+STEPS_HELD = 64
 
 
 class EnvTap:
@@ -32,6 +35,8 @@ class EnvTap:
                 for start, seed, generator in zip(self._starts, seeds, generators, strict=True)
             ]
         self._actions: Any = None
+        self._steps: list[tuple[Any, ...]] = []
+        self.count = 0  # of steps
 
     def attach(self, recorder: Recorder, patches: Patches, check: Callable[[], None]) -> None:
         """`check` is called from time to time, to see whether training is still going."""
@@ -42,8 +47,25 @@ class EnvTap:
         patches.around(self.env, "step_async", self._step_async)
         patches.around(self.env, "step_wait", self._step_wait)
 
+    def drain(self) -> None:
+        """Hand the steps to their streams. Doing many at once takes a third of the time."""
+        steps, self._steps = self._steps, []
+        if not self._session.recording:
+            return
+        with self._session.guard("recording", essential=True):
+            for step, actions, observations, rewards, endings in steps:
+                for i, stream in enumerate(self._streams):
+                    observation = _of_env(observations, i)
+                    if i in endings:
+                        last, cut = endings[i]
+                        stream.step(step, actions[i], last, rewards[i], not cut, cut)
+                        stream.reset(observation)
+                    else:
+                        stream.step(step, actions[i], observation, rewards[i], False, False)
+
     def _reset(self, original: Callable[[], Any]) -> Any:
         self._check()
+        self.drain()
         seeds = list(self.env._seeds)
         observations = original()
         with self._session.guard("recording", essential=True):
@@ -52,32 +74,30 @@ class EnvTap:
         return observations
 
     def _step_async(self, original: Callable[[Any], None], actions: Any) -> None:
-        is_discrete = type(actions) is np.ndarray and actions.ndim == 1
-        self._actions = actions.tolist() if is_discrete else np.array(actions)
+        self._actions = _copied(actions)
         original(actions)
 
     def _step_wait(self, original: Callable[[], Any]) -> Any:
+        # Outer wrappers and PPO itself go on to change these values in place.
         result = observations, rewards, dones, infos = original()
-        session = self._session
-        if not session.recording:
-            return result
-        try:
-            outcomes = zip(self._actions, rewards.tolist(), dones.tolist(), strict=True)
-            for i, (action, reward, done) in enumerate(outcomes):
-                stream, observation = self._streams[i], _of_env(observations, i)
-                if done:
-                    # A termination that meets the time limit is reported as a termination only.
-                    cut = infos[i].get("TimeLimit.truncated", False)
-                    last = infos[i]["terminal_observation"]
-                    stream.step(session.step, action, last, reward, not cut, cut)
-                    stream.reset(observation)
-                else:
-                    stream.step(session.step, action, observation, reward, False, False)
-        except Exception as error:
-            session.fault("recording", error, essential=True)
-        if len(self._streams[0].pending) % 1024 == 0:
+        # A termination that meets the time limit is reported as a termination only.
+        endings = {
+            i: (_copied(infos[i].get("terminal_observation")), infos[i].get("TimeLimit.truncated"))
+            for i, done in enumerate(dones.tolist())
+            if done
+        }
+        self._steps.append(
+            (self._session.step, self._actions, _copied(observations), rewards.tolist(), endings)
+        )
+        self.count += 1
+        if len(self._steps) >= STEPS_HELD:
+            self.drain()
             self._check()
         return result
+
+
+def _copied(values: Any) -> Any:
+    return values.copy() if type(values) is np.ndarray else copy.deepcopy(values)
 
 
 def _of_env(observations: Any, i: int) -> Any:

@@ -43,6 +43,7 @@ def describe(model: Any) -> dict[str, Any]:
         "host": "sb3",
         "algorithm": name,
         "seed": model.seed,
+        "normalised_observations": bool(getattr(model.get_vec_normalize_env(), "norm_obs", False)),
         **{key: getattr(model, key) for key in _SETTINGS if hasattr(model, key)},
     }
     if isinstance(model, OnPolicyAlgorithm):
