@@ -163,6 +163,24 @@ def rules(
     raise typer.Exit(int(any(verdict.state == "fail" for verdict in result.verdicts.values())))
 
 
+@app.command()
+def study(
+    output: Annotated[Path | None, typer.Option(help="By default runs/study.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="A small version, as a check.")] = False,
+    jobs: Annotated[int, typer.Option(help="Workers. -1 is one for each core.")] = -1,
+    as_json: AsJson = False,
+) -> None:
+    """Run the whole rule study. Run it again to go on after an interruption."""
+    _require("gymnasium", "sb3")
+    from reward_lens.study import run
+
+    output = output or Path("runs/study-quick" if quick else "runs/study")
+    result = run(output, quick, jobs)
+    _show(result, as_json)
+    _tell(f"Wrote tables.md, figure.png and results.json in {output}")
+    raise typer.Exit(0 if result.is_sound else 1)
+
+
 def _require(module: str, extra: str) -> None:
     if find_spec(module) is None:
         raise InputError(f'This needs {module}. In the checkout, run: pip install ".[{extra}]"')

@@ -1,7 +1,5 @@
 """REINFORCE with a learned baseline, recorded through `AuditWrapper`, in the study's three arms."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +11,7 @@ from torch import nn
 
 from reward_lens.rules.actors import Actor
 from reward_lens.rules.banks import Rule, admit
+from reward_lens.rules.protocol import RANDOM_EPISODES
 from reward_lens.rules.symbolizers import Grid
 from reward_lens.tap.control.wrapper import AuditWrapper
 
@@ -27,6 +26,10 @@ EPISODES_A_GENERATION = 50
 
 def reset_seeds(seed: int, episodes: int) -> range:
     return range(10_000 * seed, 10_000 * seed + episodes)
+
+
+def grid_seeds(seed: int) -> range:
+    return range(10_000 * seed + 100_000, 10_000 * seed + 100_000 + RANDOM_EPISODES)
 
 
 class Agent(nn.Module):
@@ -67,18 +70,6 @@ class Observer:
         return [np.concatenate(column) for column in zip(*self._episodes, strict=True)]
 
 
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """So that results do not depend on how many workers share the machine."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-@one_thread()
 def train(
     name: str, seed: int, episodes: int, path: Path, arm: Arm = "baseline", grid: Grid | None = None
 ) -> tuple[Agent, Observer | None]:
