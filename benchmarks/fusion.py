@@ -12,7 +12,7 @@ from benchmarks.common import over_seeds
 from reward_lens import rules
 from reward_lens.study import reinforce
 
-POPULATIONS = (range(401, 409), range(501, 509), range(601, 609))
+POPULATIONS = (range(701, 709), range(801, 809), range(901, 909))
 
 
 def summary(title, audit):

@@ -16,7 +16,7 @@ from transformers import (
     PrinterCallback,
     TrainerCallback,
 )
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
 WORDS = ["<eos>", "a", "bb", "ccc", "dddd"]
 PROMPTS = ["a", "bb ccc", "dddd a bb"]
@@ -90,13 +90,15 @@ def trainer(
         "seed": 0,
     } | changes
     model = llama(settings["seed"]) if model is None else model
-    if settings.get("beta"):  # TRL loads the reference policy from the model's folder
+    if (
+        settings.get("beta") and not model.config._name_or_path
+    ):  # TRL loads the reference policy from the model's folder
         model.save_pretrained(folder / "reference")
         model.config._name_or_path = str(folder / "reference")
     built = kind(
         model=model,
         reward_funcs=list(rewards),
-        args=GRPOConfig(**settings),
+        args=(RLOOConfig if issubclass(kind, RLOOTrainer) else GRPOConfig)(**settings),
         train_dataset=dataset or Dataset.from_dict({"prompt": PROMPTS * 1000}),
         callbacks=list(callbacks),
         **{"processing_class": tokenizer()} | (extra or {}),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from reward_lens.measure.groups import Groups
+from reward_lens.measure.stats import divide
 
 EPSILON = 1e-4  # what TRL adds to a standard deviation before dividing by it
 FLOAT32_NOISE = 1e-6
@@ -39,6 +40,12 @@ def advantage_parts(
         return _scaled(batches.centre(weighted), weighted, batches)
     weighted = _zero_filled(weights * scores)
     parts = groups.centre(weighted)
+    if config.get("scale_rewards") == "leave_one_out":
+        scored = groups.count(weighted[:, 0])
+        parts *= divide(scored, scored - 1)[groups.index, None]
+        if config.get("normalize_advantages"):
+            alone = np.isnan(weighted[:, :1]) | (scored < 2)[groups.index, None]
+            return _scaled(parts, np.where(alone, np.nan, parts), batches)
     if config.get("scale_rewards") == "batch":
         return _scaled(parts, weighted, batches)
     if config.get("scale_rewards") == "group":

@@ -52,7 +52,10 @@ def score_gram(
     )
     parameters = _trained(model, config)
     sketch = Sketch(scoreable(parameters), rows.num_rows, seed=0)
-    (scores,) = score(model, parameters, chunks, sketches=[sketch]).sketched
+    found = score(model, parameters, chunks, sketches=[sketch])
+    if found.error:
+        raise found.error
+    (scores,) = found.sketched
     for start, stop in pairwise(bounds):
         scores[start:stop] -= scores[start:stop].mean(0)
     scores *= sketch.weight.sqrt()

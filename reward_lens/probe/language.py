@@ -60,19 +60,24 @@ class Sampler:
         )
 
 
-def chunks(
-    completions: Sequence[Completion],
-    sampler: Sampler,
-    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
-) -> list[Chunk]:
+def chunk_size(completions: Sequence[Completion], sampler: Sampler) -> int:
     longest = max(len(c.token_ids) for c in completions)
     tokens = longest + max(len(c.prompt_ids) for c in completions)
     config = sampler.model.config.get_text_config()
     width = config.num_hidden_layers * config.hidden_size
     logits = min(max(FEWEST_LOGITS, 4 * width * config.hidden_size), MOST_LOGITS)
-    size = max(
-        1, min(CHUNK_ACTIVATIONS // (tokens * width), logits // (longest * config.vocab_size))
+    return int(
+        max(1, min(CHUNK_ACTIVATIONS // (tokens * width), logits // (longest * config.vocab_size)))
     )
+
+
+def chunks(
+    completions: Sequence[Completion],
+    sampler: Sampler,
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    size: int | None = None,
+) -> list[Chunk]:
+    size = size or chunk_size(completions, sampler)
     starts = range(0, len(completions), size)
     slices = [slice(start, min(start + size, len(completions))) for start in starts]
     return [Chunk(rows, partial(_forward, completions[rows], sampler, autocast)) for rows in slices]

@@ -106,10 +106,18 @@ def _embedding(module: nn.Module, x: Tensor, g: Tensor) -> Iterator[tuple[str, S
 
 def _norm(module: nn.Module, x: Tensor, g: Tensor) -> Iterator[tuple[str, Score]]:
     # Every norm is affine in its weight, whether it multiplies by w or by 1 + w.
-    zeros = {name: torch.zeros_like(p).float() for name, p in module.named_parameters()}
-    at_zero = torch.func.functional_call(module, zeros, x.float())
-    at_one = torch.func.functional_call(module, zeros | {"weight": zeros["weight"] + 1}, x.float())
-    yield "weight", Whole(((at_one - at_zero) * g).sum(1))
+    # A bare copy runs none of the module's hooks, such as those that gather its shards.
+    bare, outputs = object.__new__(type(module)), []
+    vars(bare).update(vars(module))
+    for weight in (0.0, 1.0):
+        vars(bare)["_parameters"] = {
+            name: p
+            if p is None
+            else torch.full(p.shape, weight * (name == "weight"), device=x.device)
+            for name, p in module._parameters.items()
+        }
+        outputs.append(type(module).forward(bare, x.float()))
+    yield "weight", Whole(((outputs[1] - outputs[0]) * g).sum(1))
     yield from _bias(module, g)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from reward_lens.probe import shards
 from reward_lens.probe.layers import Rule, rule_for
 from reward_lens.probe.sketch import Sketch
 from reward_lens.probe.weights import Tensors
@@ -26,13 +27,20 @@ class Scores:
     along: Tensor  # s_a · direction, shape (rollouts,)
     sketched: list[Tensor]  # for each sketch, shape (rollouts, coordinates)
     covered: set[str]  # the parameters whose scores these hold
+    error: Exception | None = None  # met in a layer's scores. The passes went on regardless.
+
+
+class Layer(NamedTuple):
+    module: nn.Module
+    rule: Rule
+    names: dict[str, str]  # of its trainable attributes
 
 
 def score(
     model: nn.Module,
     parameters: Tensors,
     chunks: Sequence[Chunk],
-    direction: Tensors | None = None,
+    direction: Tensors | shards.Whole | None = None,
     sketches: Sequence[Sketch] = (),
 ) -> Scores:
     """Score the rollouts in `chunks`, with dropout off, leaving the model as it was."""
@@ -42,49 +50,59 @@ def score(
         [torch.zeros(rollouts, sketch.size) for sketch in sketches],
         set(),
     )
-    names = {id(parameter): name for name, parameter in parameters.items()}
-    layers = [
-        (module, rule)
-        for module in model.modules()
-        if any(id(p) in names for p in module.parameters(recurse=False))
-        and (rule := rule_for(module))
-    ]
+    layers = _layers(model, parameters)
     missed: set[str] = set()
     # Asking only for this scalar's gradient visits every layer's output and no weight.
     anchor = torch.zeros((), requires_grad=True)
 
-    def collect(module: nn.Module, rule: Rule, rows: slice, x: Tensor, g: Tensor) -> None:
-        count = rows.stop - rows.start
-        g = g.reshape(count, -1, g.shape[-1])
-        for attribute, part in rule(module, x.reshape(count, g.shape[1], -1), g):
-            if (name := names.get(id(getattr(module, attribute)))) is None:
-                continue
-            scores.covered.add(name)
-            if direction is not None:
-                scores.along[rows] += part.along(direction[name].to(g.device)).cpu()
-            for sketch, matrix in zip(sketches, scores.sketched, strict=True):
-                block = sketch.blocks[name]
-                matrix[rows, block.place] += part.sketch(block).cpu()
+    def collect(layer: Layer, rows: slice, x: Tensor, g: Tensor) -> None:
+        along = {name: direction[name] for name in layer.names.values()} if direction else {}
+        try:
+            count = rows.stop - rows.start
+            g = g.reshape(count, -1, g.shape[-1])
+            for attribute, part in layer.rule(layer.module, x.reshape(count, g.shape[1], -1), g):
+                if (name := layer.names.get(attribute)) is None:
+                    continue
+                scores.covered.add(name)
+                if along:
+                    scores.along[rows] += part.along(along[name].to(g.device)).cpu()
+                for sketch, matrix in zip(sketches, scores.sketched, strict=True):
+                    block = sketch.blocks[name]
+                    matrix[rows, block.place] += part.sketch(block).cpu()
+        except Exception as error:
+            scores.error = error.with_traceback(None)
 
-    def attach(rule: Rule, rows: slice, module: nn.Module, args: Any, output: Any) -> Any:
+    def attach(layer: Layer, rows: slice, _: nn.Module, args: Any, output: Any) -> Any:
         # A layer that sees the rollouts mixed together, as an expert does, cannot tell them apart.
         if not (args and isinstance(output, Tensor) and len(output) == rows.stop - rows.start):
-            missed.update(names.get(id(p), "") for p in module.parameters(recurse=False))
+            missed.update(layer.names.values())
             return None
         output = output + anchor.to(output.device)
-        output.register_hook(partial(collect, module, rule, rows, args[0].detach()))
+        output.register_hook(partial(collect, layer, rows, args[0].detach()))
         return output
 
     with _evaluating(model), torch.enable_grad():
         for rows, forward in chunks:
             with ExitStack() as hooks:
-                for module, rule in layers:
-                    hooks.enter_context(module.register_forward_hook(partial(attach, rule, rows)))
+                for layer in layers:
+                    hook = partial(attach, layer, rows)
+                    hooks.enter_context(layer.module.register_forward_hook(hook))
                 output, gradient = forward()
             if layers:
                 torch.autograd.grad(output, anchor, gradient, allow_unused=True)
+    shards.reshard(model)
     scores.covered -= missed
     return scores
+
+
+def _layers(model: nn.Module, parameters: Tensors) -> list[Layer]:
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    layers = []
+    for module in model.modules():
+        own = {key: names[id(p)] for key, p in module._parameters.items() if id(p) in names}
+        if own and (rule := rule_for(module)):
+            layers.append(Layer(module, rule, own))
+    return layers
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The updates between two consecutive fresh batches, split into the forces behind them."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -33,6 +34,17 @@ class Span:
     def add_gradient(self, name: str, gradient: Tensors, scale: float = 1.0) -> None:
         """Add one micro-batch's gradient of one part of the loss."""
         self._gradients[name] += self.sketch.flatten(gradient) / scale
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        taken = dict(self._gradients)
+        self._gradients.clear()
+        return taken
+
+    def give_gradients(self, ranks: Iterable[Any]) -> None:
+        """Add up what each rank's `take_gradients` gave."""
+        for gradients in ranks:
+            for name, gradient in gradients.items():
+                self._gradients[name] += gradient
 
     def add_update(
         self, step: Step, lr: float, clip: float, ids: Tensor, weights: Tensor, advantages: Tensor

@@ -9,6 +9,8 @@ import torch
 from blake3 import blake3
 from torch import Tensor, nn
 
+from reward_lens.probe.shards import local
+
 Tensors = Mapping[str, Tensor]
 
 
@@ -24,7 +26,7 @@ def others(model: nn.Module, names: Iterable[str]) -> dict[str, Tensor]:
 
 def digest(tensors: Tensors) -> str:
     """BLAKE3 of the tensors' bytes in order of name, then of their names, types and shapes."""
-    flat = (tensors[name].detach().to_dense().cpu().reshape(-1) for name in sorted(tensors))
+    flat = (local(tensors[name]).to_dense().cpu().reshape(-1) for name in sorted(tensors))
     return digest_of(labels(tensors), (t.view(torch.uint8).numpy().data for t in flat))
 
 
@@ -33,6 +35,16 @@ def digest_of(labels: bytes, pieces: Iterable[bytes | memoryview]) -> str:
     for piece in pieces:
         hasher.update(piece)
     return "blake3:" + hasher.update(labels).hexdigest()
+
+
+def joined(digests: Iterable[str | None]) -> str:
+    """One digest from each rank's digest of its shards. A rank that holds none gives None."""
+    first, *others = filter(None, digests)
+    return (
+        "blake3-shards:" + blake3("".join([first, *others]).encode()).hexdigest()
+        if others
+        else first
+    )
 
 
 def labels(tensors: Tensors) -> bytes:
@@ -56,7 +68,7 @@ def gradients(
 
 
 def snapshot(tensors: Tensors) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+    return {name: local(tensor).to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def norm(tensors: Iterable[Tensor]) -> float:
@@ -76,4 +88,4 @@ def swapped(parameters: Tensors, temporary: Tensors, current: Tensors) -> Iterat
 @torch.no_grad()
 def _load(parameters: Tensors, values: Tensors) -> None:
     for name, parameter in parameters.items():
-        parameter.copy_(values[name])
+        local(parameter).copy_(values[name])

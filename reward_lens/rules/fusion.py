@@ -29,7 +29,7 @@ STEPS = 4000  # sampled from each actor, and from each round's policy
 # As shares of the best actor's lead over the worst or over random actions, so they have no unit.
 TEMPERATURES = (0.1, 0.02, 0.001)
 MAJORITY = 0.5
-FINALISTS = 4
+FINALISTS = 6
 FIRST_VALIDATION = 60  # episodes
 
 
@@ -85,9 +85,10 @@ class Fusion:
             banks = [trace.bank(actor, draft.symbolizer, "greedy", MAJORITY) for actor in actors]
             return self._voting(draft.symbolizer, banks, draft.weights)
 
-        # Rare failures decide between finalists, so they play every validation seed.
+        # Rare failures decide between finalists, so they play every validation seed and are
+        # ranked by the low end of their intervals.
         policy = max(
-            map(final, finalists), key=lambda p: evaluate(task, p, seeds.VALIDATION).mean.value
+            map(final, finalists), key=lambda p: evaluate(task, p, seeds.VALIDATION).mean.low
         )
         fused, best, random = (
             evaluate(task, each) for each in (policy, self.best, random_policy(task.actions))

@@ -1,6 +1,7 @@
 """An update's core: digests of its gradient, and of the weights before and after it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from reward_lens.probe import weights
+from reward_lens.probe.shards import local
 
 PACKED_BYTES = 2**22
 
@@ -34,7 +36,7 @@ class Cores:
         before, self._before = self._before, None
         if before is None:
             return {}
-        after = {name: p.detach().cpu() for name, p in self.parameters.items()}
+        after = {name: local(p).cpu() for name, p in self.parameters.items()}
         changes = [before[name].sub_(after[name]) for name in after]
         changed = sum(int(change.count_nonzero()) for change in changes)
         return {
@@ -116,6 +118,18 @@ class PackedCores(Cores):
 def _norm(packed: bytes) -> float:
     values = np.frombuffer(packed, np.float32)
     return math.sqrt(values.dot(values))
+
+
+def joined_core(cores: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """One core from those of the ranks that hold weights. Their shards are about equal in size."""
+    cores = [core for core in cores if core]
+    if len(cores) < 2:
+        return cores[0] if cores else {}
+    digests = ("gradient_digest", "weights_before", "weights_after")
+    return {name: weights.joined(core[name] for core in cores) for name in digests} | {
+        "update_norm": math.hypot(*(core["update_norm"] for core in cores)),
+        "changed_share": sum(core["changed_share"] for core in cores) / len(cores),
+    }
 
 
 def clip_factor(norm: float, limit: float | None) -> float:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -30,6 +30,20 @@ def warn(message: str) -> None:
         warnings.warn_explicit(printable(message), AuditWarning, "reward_lens", 0)
     except AuditWarning:  # a filter that turns warnings into errors must not end the run
         logger.warning(printable(message))
+
+
+class Fault(NamedTuple):
+    """An exception as plain values, which can pass between processes."""
+
+    part: str
+    message: str
+    cause: str
+    essential: bool
+
+    @classmethod
+    def of(cls, part: str, error: Exception, essential: bool) -> "Fault":
+        message = f"{type(error).__name__}: {str(error).rstrip('.')}"
+        return cls(part, message, type(error.__cause__ or error).__name__, essential)
 
 
 class Session:
@@ -76,16 +90,19 @@ class Session:
             self.fault(part, error, essential)
 
     def fault(self, part: str, error: Exception, essential: bool = False) -> None:
+        self.report(Fault.of(part, error, essential))
+
+    def report(self, fault: Fault) -> None:
+        part, message, cause, essential = fault
         if part not in self._faults:
             self._faults.add(part)
             outcome = "The record ends here" if essential else "Recording goes on"
             warn(
-                f"The audit's {part} failed at step {self.step}: {type(error).__name__}: "
-                f"{str(error).rstrip('.')}. {outcome}, and training is unaffected."
+                f"The audit's {part} failed at step {self.step}: {message}. {outcome}, and "
+                "training is unaffected."
             )
             with suppress(OSError, ValueError):
                 # The message may hold paths or credentials, so only its type is stored.
-                cause = type(error.__cause__ or error).__name__
                 self.writer.note("fault", self.step, part=part, error=cause, stopped=essential)
         if essential:
             self.recording = False

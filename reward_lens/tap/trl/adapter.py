@@ -1,67 +1,44 @@
-"""Watch a `GRPOTrainer` through wrappers on its methods, and write what passes to the record."""
+"""Watch a TRL trainer through wrappers on its methods, and write what passes to the record."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import torch
-from torch import Tensor
 
-from reward_lens.probe import optimizer, weights
+from reward_lens.probe import optimizer, shards, weights
 from reward_lens.record import Record
-from reward_lens.tap.cores import Cores, clip_factor
+from reward_lens.tap.cores import Cores, clip_factor, joined_core
 from reward_lens.tap.options import Options
 from reward_lens.tap.patches import Patches
 from reward_lens.tap.schedule import digest_stride
 from reward_lens.tap.session import Session, warn
 from reward_lens.tap.trl import settings
-from reward_lens.tap.trl.loss import LossParts
+from reward_lens.tap.trl.loss import ROW_IDS, LossParts, Use
 from reward_lens.tap.trl.probing import Probing
 from reward_lens.tap.trl.rollouts import Generation, RolloutRows
+from reward_lens.tap.trl.team import Team
 from reward_lens.tap.watch import Watch
 
-# Added to the trainer's batch, this tensor follows its rows through shuffling and splitting.
-ROW_IDS = "audit_row_ids"
 Method = Callable[..., Any]
-
-
-class Use(NamedTuple):
-    """One micro-batch's rollouts, as the loss weighted them."""
-
-    ids: Tensor
-    weights: Tensor
-    advantages: Tensor
 
 
 class TrlTap:
     def __init__(self, trainer: Any, options: Options) -> None:
         settings.require_tappable(trainer)
-        self.trainer = trainer
-        self.parameters = weights.trainable(trainer.model)
-        stride = digest_stride(options.digest_every, weights.size(self.parameters))
-        self.cores = Cores(self.parameters, stride, trainer.state.max_steps)
-        self.probing = Probing(trainer, self.parameters, options.probe_every)
-        self.rows = RolloutRows(trainer)
-        config = settings.describe(trainer, self.parameters) | self.probing.facts
-        self.watch = Watch(config)
-        self.session = Session(
-            options.path or Path(trainer.args.output_dir).absolute() / "audit",
-            options.path is None,
-            options.features,
-            trainer.state.global_step,
-            weights.digest(self.parameters),
-            config,
-        )
-        self._generation = Generation()
+        self.trainer, self.team = trainer, Team(trainer.accelerator)
+        self._step = self._sampled_at = trainer.state.global_step
+        digests = self.team.set_up(lambda: self._prepare(options))
+        opened = self.team.set_up(lambda: self._open(options, digests))
+        self._path, self._next_row = opened[0]
+        self._generation: Generation | None = None
         self._loss: LossParts | None = None
         self._uses: list[Use] = []
-        self._clip_fractions: list[float] = []
         self._grad_norm = math.nan
-        self._sampled_at = 0
         self._update: dict[str, Any] = {}
+        self._core: dict[str, Any] = {}
         self._attached = True
 
         self._patches = Patches()
@@ -77,37 +54,60 @@ class TrlTap:
         ):
             self._patches.around(owner, name, wrapper)
 
+    def _prepare(self, options: Options) -> tuple[str | None, str | None]:
+        trainer = self.trainer
+        shards.reshard(trainer.model)
+        self.parameters = weights.trainable(trainer.model)
+        # Under FSDP2 each rank holds a part of the weights. Otherwise the first speaks for all.
+        self._holds_weights = self.team.ranks.is_main or shards.are_sharded(self.parameters)
+        stride = digest_stride(options.digest_every, weights.size(self.parameters))
+        stride *= self._holds_weights and not settings.why_opaque(trainer)
+        self.cores = Cores(self.parameters, stride, trainer.state.max_steps)
+        self.probing = Probing(trainer, self.parameters, options.probe_every, self.team)
+        self.rows = RolloutRows(trainer)
+        frozen = weights.others(trainer.model, self.parameters)
+        return self._digest(self.parameters), self._digest(frozen)
+
+    def _open(self, options: Options, digests: list[Any]) -> Any:
+        if not self.team.ranks.is_main:
+            return None
+        trained, frozen = map(weights.joined, zip(*digests, strict=True))
+        config = settings.describe(self.trainer, self.parameters) | self.probing.facts
+        config["frozen_weights"] = frozen
+        self.watch = Watch(config)
+        path = options.path or Path(self.trainer.args.output_dir).absolute() / "audit"
+        session = Session(path, options.path is None, options.features, self._step, trained, config)
+        self.team.session = session
+        return session.writer.path, session.rows
+
+    def _digest(self, tensors: weights.Tensors) -> str | None:
+        return weights.digest(tensors) if self._holds_weights else None
+
+    def record(self) -> Record:
+        return Record(self._path)
+
     def detach(self) -> None:
         if self._attached:
             self._attached = False
             self._patches.remove()
-            self.session.close()
+            if self.team.session:
+                self.team.session.close()
             del self.trainer, self.parameters, self.cores, self.probing, self.rows
-
-    def record(self) -> Record:
-        return Record(self.session.writer.path)
 
     @property
     def _watching(self) -> bool:
         # Evaluation passes through the same methods.
-        return self.session.recording and self.trainer.model.training
+        return bool(self.team.is_recording and self.trainer.model.training)
 
     def _recording(self) -> Any:
-        return self.session.guard("recording", essential=True)
-
-    @contextmanager
-    def _probing(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.probing.abandon()
-            self.session.fault("probe", error)
+        return self.team.guard("recording", essential=True)
 
     def _generate(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if self._watching:
+        if seen := self._generation:
             with self._recording():
-                self._generation = Generation(prompt_ids=result[0], model_masks=result[2])
+                seen.prompt_ids = result[0]
+                seen.model_masks = None if settings.is_rloo(self.trainer) else result[2]
         return result
 
     def _calculate_rewards(
@@ -119,25 +119,33 @@ class TrlTap:
         completion_ids_list: Any,
     ) -> Any:
         rewards = original(inputs, prompts, completions, completion_ids_list)
-        if self._watching:
-            seen = self._generation
+        if seen := self._generation:
             seen.inputs, seen.prompts, seen.completions = inputs, prompts, completions
             seen.token_ids, seen.rewards = completion_ids_list, rewards
         return rewards
 
     def _generate_and_score(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        output = original(*args, **kwargs)
-        if self._watching:
+        if not self._watching:
+            return original(*args, **kwargs)
+        seen = self._generation = Generation()
+        try:
+            output = original(*args, **kwargs)
+        finally:
+            self._generation = None
+        ranks, columns, self._sampled_at = self.team.ranks, None, self._step
+        with self._recording():
+            count, device = len(seen.token_ids), output["advantages"].device
+            first, self._next_row = self._next_row, self._next_row + count * ranks.count
+            seen.first_row, seen.has_images = first + count * ranks.index, "images" in output
+            output[ROW_IDS] = torch.arange(seen.first_row, seen.first_row + count, device=device)
+            self.probing.add_generation(seen)
+            columns = self.rows.columns(seen, output, ranks.index)
+        pieces, _ = self.team.meet(columns)
+        if session := self.team.writer:
             with self._recording():
-                session, seen, first = self.session, self._generation, self.session.rows
-                seen.has_images = "images" in output
-                rows = self.rows.build(seen, output, session)
+                rows = self.rows.batch(pieces, session)
                 rows = session.add_rollouts(rows, rows.num_rows // self.trainer.num_generations)
-                self.probing.add_generation(first, seen)
-                self._sampled_at = session.step
-                device = output["advantages"].device
-                output[ROW_IDS] = torch.arange(first, session.rows, device=device)
-                with session.guard("live analysis"):
+                with self.team.guard("live analysis"):
                     self._report_live(rows)
         return output
 
@@ -145,11 +153,13 @@ class TrlTap:
         for name, value in self.watch.add_rollouts(rows).items():
             self.trainer._metrics["train"][name].append(value)
         for message in self.watch.new_warnings():
-            warn(f"Step {self.session.step}: {message}")
+            warn(f"Step {self._step}: {message}")
 
     def _log_probabilities(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         outputs = original(*args, **kwargs)
-        if self._loss and not self._loss.outputs and outputs[1] is not None:
+        if self._generation:
+            self._generation.log_probabilities.append(outputs[0])
+        elif self._loss and not self._loss.outputs and outputs[1] is not None:
             self._loss.outputs = outputs
         return outputs
 
@@ -158,6 +168,7 @@ class TrlTap:
     ) -> Any:
         if self._watching:
             with self._recording():
+                self.probing.begin_update()
                 self._loss = LossParts(self.trainer, inputs)
         try:
             value = original(model, inputs, *args, **kw)
@@ -165,19 +176,10 @@ class TrlTap:
             loss, self._loss = self._loss, None
         if loss:
             with self._recording():
-                self._add_micro_batch(loss)
-            with self._probing():
+                self._uses.append(loss.use(self._step - self._sampled_at))
+            with self.team.guard("probe"):
                 self.probing.add_micro_batch(loss)
         return value
-
-    def _add_micro_batch(self, loss: LossParts) -> None:
-        columns = (loss.inputs[ROW_IDS], loss.rollout_weights(), loss.inputs["advantages"])
-        self._uses.append(Use(*(column.detach().cpu() for column in columns)))
-        metrics = self.trainer._metrics["train"]
-        fractions = metrics.get("clip_ratio/region_mean") or metrics.get("cispo_clip_ratio") or []
-        self._clip_fractions += fractions[-1:]
-        staleness = max(self._update.get("staleness", 0), self.session.step - self._sampled_at)
-        self._update = {"staleness": staleness, "entropy_coef": loss.entropy_coef}
 
     def _clip_grad_norm(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         norm = original(*args, **kwargs)
@@ -185,59 +187,81 @@ class TrlTap:
         return norm
 
     def on_pre_optimizer_step(self) -> None:
-        if not self.session.recording:
+        if not self.team.is_recording:
             return
-        with self._recording():
-            use = Use(*map(torch.cat, zip(*self._uses, strict=True)))
-            lr = optimizer.learning_rate(self.trainer.optimizer)
-            clip = clip_factor(self._grad_norm, self.trainer.args.max_grad_norm)
-            fractions = self._clip_fractions
-            self._update |= {
-                "learning_rate": lr,
-                "grad_norm": self._grad_norm,
-                "clipped_grad_norm": self._grad_norm * clip,
-                "clip_fraction": sum(fractions) / len(fractions) if fractions else None,
-                "kl_coef": self.trainer.beta,
-                "rollout_ids": use.ids.tolist(),
-                "loss_weights": use.weights.tolist(),
-            }
-            self._uses, self._clip_fractions, row = [], [], None
-            with self._probing():
-                row = self.probing.probe(self.session.step)
-                self.probing.add_update(lr, clip, *use)
-            if row:
-                self.session.add_rows("probes", row)
-            with self.session.guard("digest"):
-                self._update |= self.cores.before_update(self.session.step + 1)
+        own, self._uses, self._update = self._uses, [], {}
+        with self.team.guard("probe"):
+            self.probing.prepare()
+        shared, failed = self.team.meet(own)
+        if not self.team.is_recording:
+            return
+        row = self.probing.probe(self._step, "probe" in failed)
+        if session := self.team.writer:
+            with self._recording():
+                if row:
+                    session.add_rows("probes", row)
+                use = Use.joined([use for uses in shared for use in uses], len(shared))
+                self._update = self._describe_update(use)
+                self.probing.add_update(self._update["learning_rate"], self._clip, use)
+        self._core = {}
+        with self.team.guard("digest"):
+            self._core = self.cores.before_update(self._step + 1)
+
+    @property
+    def _clip(self) -> float:
+        return clip_factor(self._grad_norm, self.trainer.args.max_grad_norm)
+
+    def _describe_update(self, use: Use) -> dict[str, Any]:
+        trainer = self.trainer
+        return {
+            "learning_rate": optimizer.learning_rate(trainer.optimizer),
+            "grad_norm": self._grad_norm,
+            "clipped_grad_norm": self._grad_norm * self._clip,
+            "clip_fraction": use.clip_fraction,
+            "kl_coef": 0.0 if settings.is_rloo(trainer) else trainer.beta,
+            "entropy_coef": use.entropy_coef,
+            "staleness": use.staleness,
+            "rollout_ids": use.ids,
+            "loss_weights": use.weights,
+        }
 
     def on_optimizer_step(self) -> None:
-        if not self.session.recording:
+        if not self.team.is_recording:
             return
-        update, self._update = self._update, {}
-        self.session.step += 1
-        with self.session.guard("digest"):
-            update |= self.cores.after_update()
+        self._step += 1
+        skipped, core = bool(self.trainer.accelerator.optimizer_step_was_skipped), {}
+        if skipped:
+            self.probing.abandon()
+        with self.team.guard("digest"):
+            core = self._core | self.cores.after_update()
+        cores, failed = self.team.meet(core)
+        if session := self.team.writer:
+            session.step = self._step
+            with self._recording():
+                update = self._update | {"step": self._step, "skipped": skipped}
+                update |= {} if "digest" in failed else joined_core(cores)
+                session.add_rows("updates", update)
+                self.watch.add_update(update)
+
+    def _note_weights(self, kind: str) -> None:
+        if not self.team.is_recording:
+            return
+        digest = None
         with self._recording():
-            skipped = bool(self.trainer.accelerator.optimizer_step_was_skipped)
-            if skipped:
-                self.probing.abandon()
-            update |= {"step": self.session.step, "skipped": skipped}
-            self.session.add_rows("updates", update)
-            self.watch.add_update(update)
+            digest = self._digest(self.parameters)
+        digests, _ = self.team.meet(digest)
+        if session := self.team.writer:
+            with self._recording():
+                session.writer.note(kind, self._step, weights=weights.joined(digests))
 
     def _save_checkpoint(self, original: Method, model: Any, trial: Any) -> Any:
-        session = self.session
         # Written first, so that any checkpoint which exists can be found again on resume.
-        if session.recording:
-            with self._recording():
-                session.writer.note(
-                    "weights", session.step, weights=weights.digest(self.parameters)
-                )
+        self._note_weights("weights")
         result = original(model, trial)
-        if session.recording:
-            with session.guard("checkpoint anchor"):
+        if session := self.team.writer:
+            with self.team.guard("checkpoint anchor"):
                 folder = Path(self.trainer._get_output_dir(trial=trial))
-                session.anchor(folder / f"checkpoint-{session.step}")
+                session.anchor(folder / f"checkpoint-{self._step}")
         return result
 
     def _run_epoch(self, original: Method, *args: Any, **kwargs: Any) -> Any:
@@ -249,9 +273,8 @@ class TrlTap:
             raise
 
     def on_train_end(self) -> None:
-        session = self.session
-        if session.recording:
-            with self._recording():
-                session.writer.note("end", session.step, weights=weights.digest(self.parameters))
+        self._note_weights("end")
         self.detach()
-        session.print_summary(self.watch.warnings.values())
+        self.team.ranks.share(None)  # so that any rank may read the finished record
+        if session := self.team.session:
+            session.print_summary(self.watch.warnings.values())

@@ -2,12 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+# Added to the trainer's batch, this tensor follows its rows through shuffling and splitting.
+ROW_IDS = "audit_row_ids"
 _NO_REGULARISERS = {"beta": 0.0, "_entropy_bonus_enabled": False}
 _NO_CLIPPING = {
     "epsilon_low": math.inf,
@@ -15,6 +17,30 @@ _NO_CLIPPING = {
     "top_entropy_quantile": 1.0,
     "off_policy_mask_threshold": None,
 }
+
+
+class Use(NamedTuple):
+    """Rollouts as the loss weighted them, in one micro-batch or in a whole update."""
+
+    ids: list[int]
+    weights: list[float]
+    advantages: list[float]
+    staleness: int
+    entropy_coef: float
+    clip_fraction: float | None
+
+    @classmethod
+    def joined(cls, uses: Sequence["Use"], ranks: int) -> "Use":
+        """The ranks' gradients are averaged, and each one's micro-batches are summed."""
+        fractions = [use.clip_fraction for use in uses if use.clip_fraction is not None]
+        return cls(
+            [row for use in uses for row in use.ids],
+            [weight / ranks for use in uses for weight in use.weights],
+            [advantage for use in uses for advantage in use.advantages],
+            max(use.staleness for use in uses),
+            uses[-1].entropy_coef,
+            sum(fractions) / len(fractions) if fractions else None,
+        )
 
 
 class _Overlay:
@@ -45,9 +71,10 @@ class LossParts:
             for kind in type(trainer).__mro__
             if kind.__module__.startswith("trl.") and "_compute_loss" in vars(kind)
         )
-        adaptive = trainer.use_adaptive_entropy
+        self._metrics = trainer._metrics["train"]
+        adaptive = getattr(trainer, "use_adaptive_entropy", False)
         resting = adaptive and trainer._last_world_entropy > trainer.args.entropy_target
-        self.entropy_coef: float = 0.0 if resting else trainer.entropy_coef
+        self.entropy_coef: float = 0.0 if resting else getattr(trainer, "entropy_coef", 0.0)
         self._trainer = _Overlay(
             trainer,
             entropy_coef=self.entropy_coef,
@@ -58,7 +85,17 @@ class LossParts:
         )
         self.outputs: tuple[Tensor, ...] = ()  # the trainer's own log-probabilities and entropies
 
-    def rollout_weights(self) -> Tensor:
+    def use(self, staleness: int) -> Use:
+        columns = self.inputs[ROW_IDS], self._rollout_weights(), self.inputs["advantages"]
+        ids, weights, advantages = (column.tolist() for column in columns)
+        logged = self._metrics.get("clip_ratio/region_mean") or self._metrics.get(
+            "cispo_clip_ratio"
+        )
+        return Use(
+            ids, weights, advantages, staleness, self.entropy_coef, logged[-1] if logged else None
+        )
+
+    def _rollout_weights(self) -> Tensor:
         """w, where the loss's gradient with every ratio at 1 is −Σ_b w_b A_b s_b."""
         by_token = self._plain(torch.ones_like(self.inputs["advantages"]))
         return -by_token.sum(1) / by_token.count_nonzero(1).clamp(min=1)
@@ -81,7 +118,9 @@ class LossParts:
         return (part for part in parts if part[2].any())
 
     def _plain(self, advantages: Tensor) -> Tensor:
-        inputs = {"advantages": advantages, "old_per_token_logps": None}
+        inputs: dict[str, Any] = {"advantages": advantages, "old_per_token_logps": None}
+        if "old_logps" in self.inputs:  # RLOO's ratio is of whole completions
+            inputs["old_logps"] = (self.outputs[0].detach() * self.inputs["completion_mask"]).sum(1)
         return self._unclipped(inputs, use_vllm=False)
 
     def _unclipped(self, inputs: dict[str, Any], **changes: Any) -> Tensor:

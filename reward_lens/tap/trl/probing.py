@@ -1,23 +1,29 @@
-"""Run the probes of a TRL run when its schedule says so."""
+"""Run the probes of a TRL run when its schedule says so. Each rank scores its own rollouts."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from reward_lens.probe import language, optimizer, weights
 from reward_lens.probe.prober import FreshBatch, Prober
 from reward_lens.tap.schedule import Every, probed_spans
 from reward_lens.tap.trl import settings
-from reward_lens.tap.trl.loss import LossParts
+from reward_lens.tap.trl.loss import LossParts, Use
 from reward_lens.tap.trl.rollouts import Generation
+from reward_lens.tap.trl.team import Team
 
 
 class Probing:
-    """Probes just before the optimiser steps, when the weights are still those that sampled."""
+    """Probes just before the optimiser steps, when the weights are still those that sampled.
 
-    def __init__(self, trainer: Any, parameters: weights.Tensors, every: Every) -> None:
-        self.trainer, self.parameters = trainer, parameters
+    Whether a probe is due depends on the configuration alone, so every rank knows when to meet.
+    """
+
+    def __init__(self, trainer: Any, parameters: weights.Tensors, every: Every, team: Team) -> None:
+        self.trainer, self.parameters, self.team = trainer, parameters, team
         self.prober = Prober(trainer.model, parameters)
         sampling = settings.sampling(trainer)
         no_probes = (
@@ -25,7 +31,7 @@ class Probing:
             if every
             else 'The run was recorded with probe_every=0. Leave it at "auto".'
         )
-        self.no_budget = no_probes or settings.why_no_budget(trainer)
+        self.no_budget = no_probes or settings.why_no_budget(trainer, parameters)
         self.sampler = language.Sampler(trainer.model, sampling)
         self.loss_sampler = language.Sampler(trainer.model, {"temperature": trainer.temperature})
         self.facts = {
@@ -41,67 +47,98 @@ class Probing:
         self._last = math.ceil(state.max_steps / updates_per_batch) - 1
         self._batch = math.ceil(state.global_step / updates_per_batch)
         self._spans = probed_spans(0 if no_probes else every, self._last + 1)
-        self._fresh: list[tuple[int, Generation]] = []
-        self._due = self._begun = False
+        self._fresh: list[Generation] = []
+        self._completions: list[language.Completion] = []
+        self._chunk_size = 0
+        self._is_due = self._has_begun = self._in_span = False
 
-    def add_generation(self, first_row: int, generation: Generation) -> None:
-        self._fresh.append((first_row, generation))
+    def add_generation(self, generation: Generation) -> None:
+        self._fresh.append(generation)
+
+    def begin_update(self) -> None:
+        if self._has_begun:
+            return
+        self._has_begun, trainer = True, self.trainer
+        first, count = trainer._step, trainer.current_gradient_accumulation_steps
+        later = sum(micro % self._period == 0 for micro in range(first + 1, first + count))
+        if not (generations := len(self._fresh) + later) or not self._spans:
+            return
+        batch, self._batch = self._batch, self._batch + 1
+        self._is_due = batch in self._spans or batch - 1 in self._spans or batch == self._last
+        self._in_span = batch in self._spans and not self.no_budget
+        rollouts = generations * trainer.args.generation_batch_size
+        with self.team.guard("probe"):
+            self.prober.turn(trainer.state.global_step, rollouts, self._in_span)
 
     def add_micro_batch(self, loss: LossParts) -> None:
-        if not self._begun:
-            self._begin_update()
         if span := self.prober.span:
             scaler = self.trainer.accelerator.scaler
             scale = scaler.get_scale() if scaler else 1.0  # or float16 gradients would underflow
             for name, output, slope in loss.cotangents():
                 # Through the trainer's own graph, so that its dropout and rounding are shared.
                 gradient = weights.gradients(output, self.parameters, slope * scale)
-                span.add_gradient(name, gradient, scale)
+                span.add_gradient(name, gradient, scale * self.team.ranks.count)
 
-    def probe(self, step: int) -> dict[str, Any] | None:
-        """Score this update's fresh batch, if a probe is due. Returns its row."""
-        fresh, due = self._fresh, self._due
-        self._fresh, self._due, self._begun = [], False, False
-        if not due:
-            return None
-        completions = [c for _, generation in fresh for c in _completions(generation)]
-        autocast = self.trainer.accelerator.autocast
-        as_sampled = language.chunks(completions, self.sampler, autocast)
-        alike = self.sampler.only_temperature and (
-            self.sampler.temperature == self.loss_sampler.temperature
-        )
-        as_trained = None if alike else language.chunks(completions, self.loss_sampler, autocast)
-        size = self.trainer.num_generations
-        return self.prober.probe(FreshBatch(step, fresh[0][0], size, as_sampled, as_trained))
+    def prepare(self) -> None:
+        """Do all that could fail before the passes, which under FSDP2 every rank must finish."""
+        if self._is_due:
+            self._completions = [c for generation in self._fresh for c in generation.completed()]
+            self._chunk_size = language.chunk_size(self._completions, self.sampler)
+            self.prober.prepare()
 
-    def add_update(self, lr: float, clip: float, *uses: Tensor) -> None:
+    def probe(self, step: int, has_failed: bool) -> dict[str, Any] | None:
+        """Score this update's fresh batch, if a probe is due. Returns its row on the first rank."""
+        fresh, is_due, row = self._fresh, self._is_due and not has_failed, None
+        self._fresh, self._is_due, self._has_begun = [], False, False
+        if is_due:
+            size, scored = min(self.team.ranks.share(self._chunk_size)), None
+            with self.team.guard("probe"):
+                scored = self.prober.score(self._batch_of(fresh, size))
+            has_failed = "probe" in self.team.meet(None)[1]
+            if not has_failed:
+                pieces = self.team.ranks.collect(scored)
+                with self._accounting():
+                    row = self.prober.accept(step, self.trainer.num_generations, pieces)
+        if has_failed:
+            self.abandon()
+        if self._in_span:
+            span = self.prober.span
+            gradients = self.team.ranks.collect(span and span.take_gradients())
+            if span and None in gradients:
+                self.abandon()
+            elif span:
+                span.give_gradients(gradients)
+        return row
+
+    def add_update(self, lr: float, clip: float, use: Use) -> None:
         if span := self.prober.span:
-            inner = settings.inner_optimizer(self.trainer)
-            step = optimizer.rehearse(inner, self.parameters, span.sketch)
-            span.add_update(step, lr, clip, *uses)
+            with self._accounting():
+                inner = settings.inner_optimizer(self.trainer)
+                step = optimizer.rehearse(inner, self.parameters, span.sketch)
+                columns = map(torch.tensor, (use.ids, use.weights, use.advantages))
+                span.add_update(step, lr, clip, *columns)
 
     def abandon(self) -> None:
         """Give up the budget of the current span. Movement is measured across it all the same."""
         self.prober.drop_spans()
 
-    def _begin_update(self) -> None:
-        self._begun = True
-        trainer = self.trainer
-        later = range(
-            trainer._step + 1, trainer._step + trainer.current_gradient_accumulation_steps
+    @contextmanager
+    def _accounting(self) -> Iterator[None]:
+        with self.team.guard("probe"):
+            try:
+                yield
+            except Exception:
+                self.abandon()
+                raise
+
+    def _batch_of(self, fresh: list[Generation], size: int) -> FreshBatch:
+        autocast = self.trainer.accelerator.autocast
+        as_sampled, as_trained = (
+            language.chunks(self._completions, sampler, autocast, size)
+            for sampler in (self.sampler, self.loss_sampler)
         )
-        generations = len(self._fresh) + sum(micro % self._period == 0 for micro in later)
-        if not generations or not self._spans:
-            return
-        batch, self._batch = self._batch, self._batch + 1
-        rollouts = generations * trainer.args.generation_batch_size
-        opens = batch in self._spans
-        self.prober.turn(trainer.state.global_step, rollouts, opens and not self.no_budget)
-        self._due = opens or batch - 1 in self._spans or self.prober.closing or batch == self._last
-
-
-def _completions(generation: Generation) -> list[language.Completion]:
-    if generation.has_images:
-        raise ValueError("prompts with images cannot be probed")
-    masks: list[Any] = generation.model_masks or [None] * len(generation.token_ids)
-    return list(map(language.Completion, generation.prompt_ids, generation.token_ids, masks))
+        alike = self.sampler.only_temperature and (
+            self.sampler.temperature == self.loss_sampler.temperature
+        )
+        ids = [g.first_row + row for g in fresh for row in range(len(g.token_ids))]
+        return FreshBatch(ids, as_sampled, None if alike else as_trained)

@@ -6,12 +6,16 @@ from itertools import compress
 from typing import Any
 
 import pyarrow as pa
-from trl.trainer.utils import redact_secrets
+from trl.trainer import utils
 
+from reward_lens.probe.language import Completion
 from reward_lens.record.messages import as_json, scalars, text_of
 from reward_lens.record.schema import REWARD, ROLLOUTS, WEIGHT
 from reward_lens.tap.session import Session
 from reward_lens.tap.trl.settings import reward_names
+
+# Older versions of TRL redact nothing in their own logs.
+redact_secrets = getattr(utils, "redact_secrets", lambda value: value)
 
 
 @dataclass
@@ -25,7 +29,15 @@ class Generation:
     completions: list[Any] = field(default_factory=list)
     token_ids: list[list[int]] = field(default_factory=list)
     rewards: Any = None
+    log_probabilities: list[Any] = field(default_factory=list)
     has_images: bool = False
+    first_row: int = 0
+
+    def completed(self) -> list[Completion]:
+        if self.has_images:
+            raise ValueError("prompts with images cannot be probed")
+        masks: list[Any] = self.model_masks or [None] * len(self.token_ids)
+        return list(map(Completion, self.prompt_ids, self.token_ids, masks))
 
 
 class RolloutRows:
@@ -34,9 +46,13 @@ class RolloutRows:
         self.names = reward_names(trainer)
         extra = [prefix + name for prefix in (REWARD, WEIGHT) for name in self.names]
         self.schema = pa.schema([*ROLLOUTS, *(pa.field(name, pa.float64()) for name in extra)])
+        self._tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        self._ends = {*getattr(trainer, "eos_token_ids", [self._tokenizer.eos_token_id])}
+        self._ends.add(self._tokenizer.pad_token_id)
 
-    def build(self, seen: Generation, output: dict[str, Any], session: Session) -> pa.RecordBatch:
-        trainer, count = self.trainer, len(seen.token_ids)
+    def columns(self, seen: Generation, output: dict[str, Any], rank: int) -> dict[str, list[Any]]:
+        """This rank's rollouts. The rewards are every rank's, and all else is its own."""
+        count = len(seen.token_ids)
         if output["advantages"].shape != (count,):
             raise ValueError("the trainer does not give each rollout one advantage")
         masks: list[Any] = seen.model_masks or [None] * count
@@ -44,23 +60,39 @@ class RolloutRows:
             ids if mask is None else list(compress(ids, mask))
             for ids, mask in zip(seen.token_ids, masks, strict=True)
         ]
-        ends = {*trainer.eos_token_ids, trainer._tokenizer.pad_token_id}
         columns = {
-            "id": range(session.rows, session.rows + count),
-            "step": [session.step] * count,
-            "batch": [session.batches] * count,
-            "group": [session.groups + row // trainer.num_generations for row in range(count)],
             **self._words(seen, written),
             "model_mask": [mask and [bool(flag) for flag in mask] for mask in masks],
             "tokens": [len(ids) for ids in written],
-            "truncated": [bool(ids) and ids[-1] not in ends for ids in seen.token_ids],
-            "masked": (~output["completion_mask"].any(1)).tolist(),
+            "truncated": [bool(ids) and ids[-1] not in self._ends for ids in seen.token_ids],
+            "masked": [not any(mask) for mask in output["completion_mask"].tolist()],
             "advantage": output["advantages"].tolist(),
         }
-        weights = trainer.reward_weights.tolist()
-        for name, scores, weight in zip(self.names, seen.rewards.T.tolist(), weights, strict=True):
-            columns[REWARD + name] = [None if math.isnan(score) else score for score in scores]
+        rewards, weights = (
+            seen.rewards[rank * count :][:count],
+            self.trainer.reward_weights.tolist(),
+        )
+        scores = rewards.T.tolist()
+        if len(self.names) > len(scores):  # RLOO takes its KL penalty off the reward
+            policy, reference = seen.log_probabilities[-2:]
+            penalty = ((reference - policy) * output["completion_mask"]).sum(1)
+            scores.append(penalty.masked_fill(rewards.isnan().all(1), math.nan).tolist())
+            weights.append(self.trainer.beta)
+        for name, column, weight in zip(self.names, scores, weights, strict=True):
+            columns[REWARD + name] = [None if math.isnan(score) else score for score in column]
             columns[WEIGHT + name] = [weight] * count
+        return columns
+
+    def batch(self, pieces: list[Any], session: Session) -> pa.RecordBatch:
+        """Join the ranks' `columns`. A group may begin on one rank and end on the next."""
+        columns = {name: [cell for piece in pieces for cell in piece[name]] for name in pieces[0]}
+        count, size = len(columns["text"]), self.trainer.num_generations
+        columns |= {
+            "id": [*range(session.rows, session.rows + count)],
+            "step": [session.step] * count,
+            "batch": [session.batches] * count,
+            "group": [session.groups + row // size for row in range(count)],
+        }
         return pa.RecordBatch.from_pydict(columns, self.schema)
 
     def _words(self, seen: Generation, written: list[list[int]]) -> dict[str, list[Any]]:
@@ -70,7 +102,7 @@ class RolloutRows:
         def decode(rows: list[list[int]]) -> list[str]:
             keys = [tuple(ids) for ids in rows]
             if new := list(dict.fromkeys(key for key in keys if key not in decoded)):
-                texts = self.trainer._tokenizer.batch_decode(
+                texts = self._tokenizer.batch_decode(
                     [list(key) for key in new], skip_special_tokens=True
                 )
                 decoded.update(zip(new, texts, strict=True))

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 from transformers import GenerationConfig
-from trl import GRPOTrainer
+from trl import GRPOTrainer, RLOOTrainer
 
 from reward_lens.errors import InputError
-from reward_lens.probe import optimizer, weights
+from reward_lens.probe import optimizer, shards, weights
 
 _SEAMS = (
     "_generate",
@@ -22,6 +22,7 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _ARGUMENTS = (
     "loss_type",
     "multi_objective_aggregation",
+    "normalize_advantages",
     "num_generations",
     "num_iterations",
     "steps_per_generation",
@@ -39,27 +40,52 @@ _ARGUMENTS = (
 
 def require_tappable(trainer: Any) -> None:
     name = type(trainer).__name__
-    if not isinstance(trainer, GRPOTrainer):
+    if not isinstance(trainer, GRPOTrainer | RLOOTrainer):
         raise InputError(
             f"AuditCallback cannot record {name}: it samples and scores no groups that the audit "
-            "can see. Use trl.GRPOTrainer or a subclass, or remove the callback."
+            "can see. Use TRL's GRPOTrainer or RLOOTrainer, or remove the callback."
         )
     if missing := [seam for seam in _SEAMS if not hasattr(trainer, seam)]:
         raise InputError(
             f"AuditCallback cannot record this version of {name}: it has no {missing[0]}. "
             "Install the versions of trl and transformers in constraints.txt."
         )
-    if trainer.accelerator.num_processes > 1 or trainer.is_deepspeed_enabled:
+    if getattr(trainer, "use_liger_kernel", False):
         raise InputError(
-            "AuditCallback cannot record a run under several processes or DeepSpeed. "
-            "Train in one process, or remove the callback."
+            "AuditCallback cannot see inside Liger's loss. Set use_liger_kernel=False."
         )
+    layouts = (
+        trainer.accelerator.parallelism_config,
+        getattr(trainer.model.config, "distributed_config", None),
+    )
+    if any(
+        (getattr(x, f"{k}_size", 1) or 1) > 1
+        for x in layouts
+        for k in ("tp", "cp", "sp", "pp", "ep")
+    ):
+        raise InputError(
+            "AuditCallback cannot record tensor, context, pipeline or expert parallelism. "
+            "Use DDP or FSDP2, or remove the callback."
+        )
+
+
+def is_rloo(trainer: Any) -> bool:
+    return isinstance(trainer, RLOOTrainer)
+
+
+def why_opaque(trainer: Any) -> str | None:
+    """Engines that keep the weights, or step them, where the audit cannot look."""
+    is_fsdp1 = trainer.is_fsdp_enabled and not shards.are_sharded(weights.trainable(trainer.model))
+    if trainer.is_deepspeed_enabled or is_fsdp1:
+        return "DeepSpeed and FSDP1 runs are neither probed nor digested. Use DDP or FSDP2."
+    return None
 
 
 def reward_names(trainer: Any) -> list[str]:
     """The trainer's names for its reward functions, made distinct."""
     names: list[str] = []
-    for name in trainer.reward_func_names:
+    penalty = ["kl_penalty"] if is_rloo(trainer) and trainer.beta else []
+    for name in (*trainer.reward_func_names, *penalty):
         distinct, number = name, 1
         while distinct in names:
             number += 1
@@ -87,10 +113,12 @@ def why_no_probes(trainer: Any, settings: dict[str, Any]) -> str | None:
         trainer.model.active_peft_config.is_prompt_learning
     ):
         return "Prompt tuning cannot be probed. Use LoRA or full fine-tuning."
-    return None
+    return why_opaque(trainer)
 
 
-def why_no_budget(trainer: Any) -> str | None:
+def why_no_budget(trainer: Any, parameters: weights.Tensors) -> str | None:
+    if shards.are_sharded(parameters):
+        return "FSDP2 hides the gradients of the loss's parts. DDP gives the full budget."
     if reason := optimizer.why_unknown(inner_optimizer(trainer)):
         return reason
     checkpointing = trainer.args.gradient_checkpointing_kwargs or {}
@@ -108,14 +136,13 @@ def describe(trainer: Any, parameters: weights.Tensors) -> dict[str, Any]:
     model = trainer.model
     return {
         "host": "trl",
-        **{key: getattr(trainer.args, key, None) for key in _ARGUMENTS},
-        "scale_rewards": trainer.scale_rewards,
+        **{key: getattr(trainer.args, key) for key in _ARGUMENTS if hasattr(trainer.args, key)},
+        "scale_rewards": getattr(trainer, "scale_rewards", "leave_one_out"),
         "optimizer": optimizer.describe(inner_optimizer(trainer)),
         "autocast": trainer.accelerator.mixed_precision,
         "weight_types": sorted({str(p.dtype).removeprefix("torch.") for p in parameters.values()}),
         "dropout": any(map(_drops, model.modules())),
         "parameters": list(parameters),
-        "frozen_weights": weights.digest(weights.others(model, parameters)),
     }
 
 

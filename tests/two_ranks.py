@@ -1,0 +1,82 @@
+"""Run under torchrun: train the oracle on two real CPU processes, once for each named case."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch import distributed
+from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers.distributed import DistributedConfig
+
+from reward_lens import AuditCallback, InputError
+from reward_lens.probe import layers, prober, shards, weights
+from reward_lens.record import Writer
+from reward_lens.tap.trl.rollouts import RolloutRows
+from tests import oracle
+
+# Three groups of eight on two ranks, so the middle group straddles them.
+SETTINGS = {"per_device_train_batch_size": 12, "max_steps": 30, "learning_rate": 1e-5}
+MORE = {"ddp": {"beta": 0.1, "gradient_accumulation_steps": 2, "num_iterations": 2}, "fsdp": {"save_only_model": True}}
+# What fails, on which rank, and from which call on.
+FAULTS = {
+    "layer": (layers.Outer, "along", 1, 40),
+    "snapshot": (prober.Prober, "prepare", 1, 3),
+    "rows": (RolloutRows, "columns", 1, 5),
+    "disk": (Writer, "append", 0, 11),
+}
+
+
+class WholeWeights(TrainerCallback):
+    def __init__(self):
+        self.history = []
+
+    def on_train_begin(self, args, state, control, model, **_):
+        shards.reshard(model)
+        whole = {n: getattr(p, "full_tensor", p.detach)() for n, p in model.named_parameters()}
+        self.history.append({name: p.detach().clone() for name, p in whole.items()})
+
+    on_step_end = on_train_begin
+
+
+def failing(owner, name, rank, first):
+    original, calls = getattr(owner, name), []
+
+    def method(*args, **kwargs):
+        calls.append(None)
+        if distributed.get_rank() == rank and first <= len(calls) < first + 3:
+            raise MemoryError("planted")
+        return original(*args, **kwargs)
+
+    return mock.patch.object(owner, name, method)
+
+
+def train(folder, engine, case):
+    options = {"distributed_config": DistributedConfig(fsdp_size=2)} if engine == "fsdp" else {}
+    model = AutoModelForCausalLM.from_pretrained(folder / "model", **options)
+    features = {"raises": lambda r: 1 / len(r.text)} if case == "layer" else None
+    audit = [] if case == "plain" else [AuditCallback(folder / case, features, probe_every=1)]
+    whole = WholeWeights()
+    settings = SETTINGS | MORE[engine] | {"save_strategy": "steps", "save_steps": 20}
+    trainer = oracle.trainer(folder / f"{case}-out", [*audit, whole], model=model, **settings)
+    assert shards.are_sharded(weights.trainable(trainer.model)) == (engine == "fsdp")
+    trainer.train()
+    if distributed.get_rank() == 0:
+        torch.save(whole.history, folder / f"{case}.pt")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    folder, engine = Path(sys.argv[1]), sys.argv[2]
+    distributed.init_process_group("gloo")
+    for case in ("plain", "clean"):
+        train(folder, engine, case)
+    for case, fault in FAULTS.items():
+        with failing(*fault):
+            train(folder, engine, case)
+    try:
+        train(folder, engine, "clean")
+    except InputError as error:
+        (folder / f"refused-{distributed.get_rank()}.json").write_text(json.dumps(str(error)))
