@@ -49,10 +49,14 @@ def rate(flags):
     return f"{sum(flags)}/{len(flags)} = {sum(flags) / len(flags):.1%} [{low:.1%}, {high:.1%}]"
 
 
-def peak_memory():
-    """This process's peak resident memory in GiB, on Linux."""
+def resident_memory(field="VmRSS"):
+    """This process's resident memory in GiB, on Linux."""
     status = Path("/proc/self/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) / 2**20
+    return int(status.split(f"{field}:")[1].split()[0]) / 2**20
+
+
+def peak_memory():
+    return resident_memory("VmHWM")
 
 
 def side_by_side(*jobs):

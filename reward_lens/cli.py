@@ -224,3 +224,6 @@ def main() -> None:
     except (InputError, VerificationError) as error:
         _tell(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except MemoryError:
+        _tell("Error: the input does not fit in memory. Use a larger machine, or split the input.")
+        sys.exit(2)

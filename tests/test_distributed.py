@@ -11,8 +11,6 @@ from reward_lens import measure, open_record
 from reward_lens.probe import weights
 from tests import oracle, two_ranks
 
-pytestmark = pytest.mark.xdist_group("two ranks")
-
 
 @pytest.fixture(scope="module", params=["ddp", "fsdp"])
 def run(request, tmp_path_factory):

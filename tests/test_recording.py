@@ -96,7 +96,7 @@ def test_evaluation_rollouts_stay_out(train):
     ("iterations", "accumulation", "per_generation", "staleness"),
     [(2, 1, 1, 1), (1, 2, 2, 0), (1, 2, 4, 1), (1, 4, 2, 0), (1, 2, 3, 1), (2, 2, 3, 2)],
 )
-def test_each_row_is_stored_once_and_linked_to_its_updates(
+def test_each_rollout_is_stored_once_and_linked_to_its_updates(
     train, iterations, accumulation, per_generation, staleness
 ):
     scored = []

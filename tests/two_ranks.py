@@ -19,7 +19,10 @@ from tests import oracle
 
 # Three groups of eight on two ranks, so the middle group straddles them.
 SETTINGS = {"per_device_train_batch_size": 12, "max_steps": 30, "learning_rate": 1e-5}
-MORE = {"ddp": {"beta": 0.1, "gradient_accumulation_steps": 2, "num_iterations": 2}, "fsdp": {"save_only_model": True}}
+MORE = {
+    "ddp": {"beta": 0.1, "gradient_accumulation_steps": 2, "num_iterations": 2},
+    "fsdp": {"save_only_model": True},
+}
 # What fails, on which rank, and from which call on.
 FAULTS = {
     "layer": (layers.Outer, "along", 1, 40),

@@ -61,6 +61,8 @@ def read_rows(file: Path, is_header: Callable[[list[str]], bool]) -> list[Row]:
         rows = list(islice(_csv(file, is_header) if suffix in _CSV else reader, MOST_ROWS + 1))
     except UnicodeDecodeError:
         raise InputError(f"{file.name} is not UTF-8 text. Save it as UTF-8.") from None
+    except MemoryError:
+        raise
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"Cannot read {file.name}: {error}") from None
     if len(rows) > MOST_ROWS:
@@ -78,6 +80,12 @@ def _parquet(file: Path) -> Iterator[Row]:
         groups = map(table.metadata.row_group, range(table.num_row_groups))
         _require_small(sum(group.total_byte_size for group in groups), file)
         _require_distinct(table.schema_arrow.names, file.name)
+        if table.metadata.num_rows > MOST_ROWS:
+            raise InputError(f"{file.name} has over {MOST_ROWS:,} rows. Import it in parts.")
+        # Repeated values are stored once, so the unpacked size is known only by unpacking.
+        size = 0
+        for batch in table.iter_batches(256):
+            _require_small(size := size + batch.nbytes, file)
         rows = (row for batch in table.iter_batches() for row in batch.to_pylist())
         yield from (Row(f"{file.name} row {number}", row) for number, row in enumerate(rows, 1))
 

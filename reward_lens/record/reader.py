@@ -1,6 +1,7 @@
 """Open a record and read its tables."""
 
 import json
+from contextlib import suppress
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -16,6 +17,8 @@ from reward_lens.record.schema import FORMAT, LEDGER, MANIFEST, SCHEMAS, VERSION
 from reward_lens.record.transition import completed
 from reward_lens.record.verification import Checked, Verification
 
+MOST_BYTES = 16 * 2**30  # on disk
+
 
 class Record:
     """A record as it stood when it was opened. Open it again to see later steps.
@@ -27,6 +30,7 @@ class Record:
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path)
         _check_manifest(self.path)
+        _require_within_limit(self.path)
         content = (self.path / LEDGER).read_bytes() if (self.path / LEDGER).exists() else None
         missing = ledger.Ledger([], 0, f"The ledger, {LEDGER}, is missing.")
         self._ledger = missing if content is None else ledger.parse(content)
@@ -189,6 +193,18 @@ def open_record(path: RecordLike) -> Record:
             "From a callback, pass audit.record."
         )
     return Record(path)
+
+
+def _require_within_limit(path: Path) -> None:
+    size = 0
+    for file in (*path.glob(LEDGER), *path.glob("*/[0-9]*")):
+        with suppress(FileNotFoundError):  # the writer sealed it just now
+            size += file.stat().st_size
+    if size > MOST_BYTES:
+        raise InputError(
+            f"The record at {path} takes over {MOST_BYTES >> 30} GiB, and analysis holds a record "
+            "in memory. Record a long run in stages, each with a path of its own."
+        )
 
 
 def _check_manifest(path: Path) -> None:

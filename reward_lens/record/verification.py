@@ -54,6 +54,8 @@ def check_table(folder: Path, cores: list[dict[str, Any]]) -> Checked:
                 stop += 1
             tables.append(part.rows.slice(0, covered))
             altered += _altered_steps(tables[-1], cores[done:stop])
+        except MemoryError:  # Arrow's own kind would otherwise pass for damage
+            raise
         except (pa.ArrowException, OSError, ValueError, TypeError):
             break
         surplus += max(0, part.rows.num_rows - covered - part.last_batch)

@@ -157,9 +157,8 @@ class Critics:
         )
         carry = torch.tensor(DISCOUNT * ~data.terminated).float()
         # No return lies outside these. Unbounded, errors off the actor's path feed on themselves.
-        lowest, highest = (
-            r / (1 - DISCOUNT) for r in (min(rewards.min(), 0), max(rewards.max(), 0))
-        )
+        lowest, highest = rewards.min().clamp(max=0), rewards.max().clamp(min=0)
+        lowest, highest = lowest / (1 - DISCOUNT), highest / (1 - DISCOUNT)
 
         @torch.no_grad()
         def targets(rows: torch.Tensor) -> torch.Tensor:

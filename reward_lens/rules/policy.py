@@ -246,4 +246,6 @@ def _bank(stored: dict[str, Any], hashes: list[str]) -> Bank:
         Rule(**rule | {"entries": tuple(hashes[i] for i in rule["entries"])})
         for rule in stored["rules"]
     )
-    return Bank(**stored | {"rules": tuple(rules)})
+    return Bank(
+        stored["source"], stored["symbolizer"], stored["labels"], stored["head"], tuple(rules)
+    )

@@ -42,7 +42,7 @@ def confidence_fusion(
 
 
 def variant(policy: FusedPolicy, **changes: Any) -> FusedPolicy:
-    settings = {"arbiter": policy.arbiter, "weights": policy.weights, "fallback": policy.fallback}
+    settings = {name: getattr(policy, name) for name in ("arbiter", "weights", "fallback")}
     return FusedPolicy(policy.symbolizer, policy.banks, policy.names, **settings | changes)
 
 

@@ -63,7 +63,8 @@ class Observer:
     def add(self, states: np.ndarray, *actions_rewards_masked: np.ndarray) -> None:
         self._episodes.append((self.grid(states), *actions_rewards_masked))
         if len(self._episodes) % EPISODES_A_GENERATION == 0:
-            self.generations.append(admit("", *self.columns()[:3]))
+            cells, actions, rewards, _ = self.columns()
+            self.generations.append(admit("", cells, actions, rewards))
 
     def columns(self) -> list[np.ndarray]:
         """Every step's cell, action, reward, and whether the mask chose it."""

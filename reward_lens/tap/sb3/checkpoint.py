@@ -13,7 +13,7 @@ from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from reward_lens.errors import InputError
 
 # A setting that each algorithm saves and none after it does.
-_MARKS = {
+_MARKS: dict[str, Any] = {
     "clip_range": PPO,
     "gae_lambda": A2C,
     "exploration_rate": DQN,

@@ -1,0 +1,115 @@
+"""What the callback costs a TRL run. Name parts to run only those: light, memory, default."""
+
+import sys
+import time
+
+import numpy as np
+import torch
+from transformers import TrainerCallback
+
+from benchmarks.common import resident_memory, scratch
+from reward_lens import AuditCallback
+from reward_lens.tap.patches import Patches
+from reward_lens.tap.schedule import digest_stride, probed_spans
+from reward_lens.tap.trl.adapter import TrlTap
+from tests import oracle, workloads
+
+
+class Stopwatch(TrainerCallback):
+    """Each step's seconds, and those spent in the audit's own code, less the calls it passes on.
+
+    Whole runs differ by more than the smallest target, so the audit is timed from inside one run.
+    """
+
+    def __init__(self):
+        self.total, self.audit, self._mark = [0.0], [0.0], time.perf_counter()
+        around = Patches.around
+
+        def timed_around(patches, owner, name, wrapper):
+            def outer(original, *args, **kwargs):
+                return self.timed(wrapper, 1)(self.timed(original, -1), *args, **kwargs)
+
+            around(patches, owner, name, wrapper if name == "_run_epoch" else outer)
+
+        self._originals = {(Patches, "around"): around}
+        Patches.around = timed_around
+        for name in ("__init__", "on_pre_optimizer_step", "on_optimizer_step", "on_train_end"):
+            self._originals[TrlTap, name] = getattr(TrlTap, name)
+            setattr(TrlTap, name, self.timed(getattr(TrlTap, name), 1))
+
+    def timed(self, function, sign):
+        def call(*args, **kwargs):
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            self.audit[-1] += sign * (time.perf_counter() - start)
+            return result
+
+        return call
+
+    def on_step_begin(self, *_, **__):
+        now = time.perf_counter()
+        self.total[-1], self._mark = now - self._mark, now
+        self.total.append(0.0)
+        self.audit.append(0.0)
+
+    on_epoch_end = on_step_begin
+
+    def run(self, trainer):
+        """The seconds of the audit and of training: for the start, each step and the end."""
+        trainer.add_callback(self)
+        self._mark = time.perf_counter()
+        trainer.train()
+        self.total[-1] = time.perf_counter() - self._mark
+        for (owner, name), original in self._originals.items():
+            setattr(owner, name, original)
+        return np.array(self.audit), np.subtract(self.total, self.audit)
+
+
+def light(folder):
+    callback = AuditCallback(probe_every=0, digest_every=0)
+    audit, training = Stopwatch().run(workloads.reference(folder, [callback], 200))
+    size = sum(file.stat().st_size for file in callback.record.path.rglob("*") if file.is_file())
+    return (
+        f"reference, no probes or digests: {audit.sum() / training.sum():.2%} added, "
+        f"{np.median(audit) * 1e3:.2f} ms to a median step of {np.median(training) * 1e3:.0f} ms; "
+        f"{size / 1600:.0f} bytes a rollout"
+    )
+
+
+def default(folder, steps=400):
+    """A probe at every third batch gives steps that open a span, close one, or do neither."""
+    callback = AuditCallback(probe_every=3, digest_every=6)
+    settings = {"max_steps": 9, "max_completion_length": 64, "bf16": True}
+    settings |= {"activation_checkpointing": True, "generation_kwargs": {"min_new_tokens": 64}}
+    trainer = workloads.pretrained(folder, [callback], workloads.SMOLLM, **settings)
+    audit, training = Stopwatch().run(trainer)
+    start, first, plain, digested, end = audit[[0, 1, 3, 6, -1]]
+    opening, closing = audit[[4, 7]].mean(), audit[[2, 5, 8]].mean()
+    step, spans = np.median(training[2:-1]), len(probed_spans("auto", steps))
+    digests = (steps // digest_stride("auto", 4 * trainer.model.num_parameters()) + 1) * digested
+    added = start + end + first + (spans - 1) * opening + spans * closing + steps * plain + digests
+    return (
+        f"SmolLM2-135M: a step takes {step:.1f} s. The audit adds {plain:.3f} s to a plain one, "
+        f"{opening:.1f} s to open a span and {closing:.1f} s to close it: "
+        f"{added / (steps * step):.2%} over {steps} steps"
+    )
+
+
+def memory(folder):
+    sizes = []
+
+    class Sampling(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step % 2000 == 0:
+                sizes.append(round(resident_memory() * 1024))
+
+    settings = {"max_steps": 10_000, "per_device_train_batch_size": 8, "logging_steps": 1000}
+    oracle.trainer(folder, [AuditCallback(), Sampling()], **settings).train()
+    return f"resident MiB every 2,000 steps: {sizes}"
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("light", "memory", "default"):
+        with scratch() as folder:
+            line = globals()[part](folder)
+        print(f"{line} ({torch.get_num_threads()} thread(s))", flush=True)

@@ -1,0 +1,142 @@
+"""Real faults inside a real run. None may change it, end it, or lose a finished step."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from transformers import TrainerCallback
+
+from reward_lens import AuditCallback, AuditWarning, InputError, measure, write_report
+from reward_lens.probe import weights
+from tests import oracle, simulate
+
+
+class At(TrainerCallback):
+    """Runs `action` once `step` updates have finished."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            self.action()
+
+
+def final_weights(folder, *callbacks, **settings):
+    trainer = oracle.trainer(folder, callbacks, **settings)
+    trainer.train()
+    return weights.digest(trainer.model.state_dict())
+
+
+def test_a_full_disk_ends_the_record_and_not_the_run(tmp_path):
+    """The system's limit on a file's size fails a write part way, as a full disk does."""
+    limits, audit = resource.getrlimit(resource.RLIMIT_FSIZE), AuditCallback()
+    fill = At(3, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1])))
+    free = At(12, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limits))
+    try:
+        with pytest.warns(AuditWarning, match="The record ends here"):
+            audited = final_weights(tmp_path / "a", audit, fill, free)
+    finally:
+        free.action()
+    assert audited == final_weights(tmp_path / "b")
+    record = audit.record
+    (fault,) = record.events("fault")
+    assert record.verify().ok and 3 <= record.updates.num_rows == fault["step"] < 12
+
+
+def test_a_read_only_folder_fails_before_any_step(tmp_path):
+    tmp_path.joinpath("locked").mkdir(0o500)
+    folder = Path("/sys") if os.geteuid() == 0 else tmp_path / "locked"  # root ignores modes
+    trainer = oracle.trainer(tmp_path, [AuditCallback(folder / "audit")])
+    with pytest.raises(InputError, match="Cannot write a record"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_an_exception_in_training_keeps_every_finished_step(train):
+    audit = AuditCallback()
+    with pytest.raises(ZeroDivisionError):
+        train(At(5, lambda: 1 / 0), audit=audit)
+    assert audit.record.verify().ok and audit.record.updates.num_rows == 5
+    assert "not ended" in measure.reconcile(audit.record).notes[-1]
+
+
+def test_a_second_writer_is_refused_and_a_reader_sees_whole_steps(train, tmp_path):
+    audit, seen = AuditCallback(tmp_path / "audit"), []
+
+    def intrude():
+        for resume in (None, str(tmp_path / "run" / "checkpoint-3")):
+            other = oracle.trainer(tmp_path / "other", [AuditCallback(tmp_path / "audit")])
+            with pytest.raises(InputError, match="in use" if resume else "already holds"):
+                other.train(resume)
+        seen.append(audit.record.updates.num_rows)
+
+    record = train(At(4, intrude), audit=audit, save_strategy="steps", save_steps=3)
+    assert seen == [4] and record.updates.num_rows == 12 and not record.notes
+
+
+def test_nan_gradients_are_recorded_and_the_steps_before_them_still_count(train, tmp_path):
+    model, audit = oracle.llama(), AuditCallback(probe_every=1)
+    poison = At(11, lambda: model.lm_head.weight.register_hook(lambda slope: slope * np.nan))
+    record = train(poison, audit=audit, model=model)
+    assert np.isnan(record.updates["grad_norm"].to_numpy()).tolist() == [False] * 11 + [True]
+    result = write_report(record, tmp_path / "report.html").reconciliation
+    assert result.verdict == "closed" and json.dumps(result.to_dict(), allow_nan=False)
+
+
+def test_a_step_that_the_float16_scaler_skips_is_marked(tmp_path):
+    audit, digests = AuditCallback(probe_every=1), []
+    for name, callbacks in (("plain", []), ("audited", [audit])):
+        trainer = oracle.trainer(tmp_path / name, callbacks, optim="adamw_torch")
+        # accelerate makes a scaler only for a GPU. This one overflows at the sixth step.
+        scaler = trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+        trainer.accelerator.native_amp, trainer.accelerator.state._mixed_precision = True, "fp16"
+        trainer.add_callback(At(5, lambda scaler=scaler: scaler.update(1e30)))
+        trainer.add_callback(At(6, lambda scaler=scaler: scaler.update(1024.0)))
+        try:
+            trainer.train()
+        finally:
+            trainer.accelerator.state._mixed_precision = "no"
+        digests.append(weights.digest(trainer.model.state_dict()))
+    updates = audit.record.updates.to_pylist()
+    assert digests[0] == digests[1] and [u["step"] for u in updates if u["skipped"]] == [6]
+    assert updates[5]["weights_before"] == updates[5]["weights_after"]
+    assert measure.reconcile(audit.record).verdict == "closed"
+
+
+def capped(*arguments):
+    """Run the command with 1 GiB of memory."""
+    code = (
+        "import resource; resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30)); "
+        "from reward_lens.cli import main; main()"
+    )
+    done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True)
+    return done.returncode, done.stderr.decode()
+
+
+def test_input_past_a_limit_is_refused_within_a_memory_cap(tmp_path):
+    with (tmp_path / "huge.jsonl").open("wb") as file:
+        file.truncate(5 * 2**30)
+    texts = pa.DictionaryArray.from_arrays(np.zeros(100_000, np.int32), ["word " * 20_000])
+    pq.write_table(pa.table({"text": texts}), tmp_path / "dense.parquet", store_schema=False)
+    for name in ("huge.jsonl", "dense.parquet"):
+        status, error = capped("import", tmp_path / name, tmp_path / "record")
+        assert status == 2 and "over 4 GiB" in error
+
+    record = simulate.still_run(tmp_path / "run", 0, 12)
+    assert capped("reconcile", record.path)[0] == 0
+    (tmp_path / "dense.parquet").rename(record.path / "rollouts" / "000000.parquet")
+    status, error = capped("verify", record.path)
+    assert status == 2 and "does not fit in memory" in error
+    with (record.path / "ledger.jsonl").open("ab") as file:
+        file.truncate(17 * 2**30)
+    status, error = capped("verify", record.path)
+    assert status == 2 and "over 16 GiB" in error
