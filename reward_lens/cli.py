@@ -80,8 +80,10 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Print what the reward is teaching, and write it as one HTML page."""
-    _show(reward_lens.write_report(path, output, _load_features(features)), as_json)
+    result = reward_lens.write_report(path, output, _load_features(features))
+    _show(result, as_json)
     _tell(f"Wrote {output}")
+    raise typer.Exit(1 if result.reconciliation.verdict == "unmodelled" else 0)
 
 
 @app.command("import")
@@ -198,6 +200,7 @@ def _load_env(env: str | None) -> Any:
 
 
 def _defined_in(file: Path, name: str, example: str) -> Any:
+    sys.path.append(str(file.absolute().parent))  # so that it can import its neighbours
     try:
         value = runpy.run_path(str(file)).get(name)
     except Exception as error:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from datasets import Dataset
 
 from benchmarks import paired_route
 from reward_lens import AuditCallback, InputError, measure
@@ -192,3 +193,14 @@ def test_the_batch_route_sees_a_drift_and_measures_it(tmp_path):
     assert result.verdict == "incomplete"
     moved = result.movement["response_tokens"].total
     assert 0 < moved.low < 3.6 < moved.high  # the cap of 30 tokens takes a tenth of the drift
+
+
+def test_a_curriculum_is_not_taken_for_movement(train):
+    dataset = Dataset.from_dict({"prompt": np.repeat(oracle.PROMPTS, 80).tolist()})
+    model = oracle.llama(initializer_range=0.4)
+    record = train(
+        model=model, dataset=dataset, shuffle_dataset=False, learning_rate=0.0, max_steps=60
+    )
+    moved = measure.movement(record, oracle.FEATURES)
+    assert any(f.route == "disputed" and f.batch.excludes_zero() for f in moved.values())
+    assert not any(f.total.excludes_zero() for f in moved.values())

@@ -1,14 +1,16 @@
 """The four books on control runs."""
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces, wrappers
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from benchmarks import control_movement
-from reward_lens import AuditCallback, InputError, measure, write_report
+from reward_lens import AuditCallback, InputError, measure, replay, write_report
 from reward_lens.measure.forces import TERMS
 from tests import browser, control
 
@@ -119,3 +121,25 @@ def test_the_report_opens(audit, tmp_path, algorithm):
         text = page.inner_text("body")
         assert "600 transitions" in text and "completion" not in text and not events
         assert page.locator("#curves img").count() >= 2
+
+
+def test_repeated_calls_to_learn_leave_no_gap_and_a_loaded_model_does(audit, tmp_path):
+    model = control.small(PPO)
+    for _ in range(3):
+        model.learn(256, audit, reset_num_timesteps=False)
+    moved = measure.movement(audit.record)["action=0"]
+    assert moved.route == "paired" and [span.start for span in moved.spans] == [0, 4, 8, 12, 16]
+    model.save(tmp_path / "model")
+    PPO.load(tmp_path / "model", make_vec_env("CartPole-v1")).learn(256, audit)
+    result = measure.movement(audit.record)
+    assert result["action=0"].route == "batch" and "gaps" in result.notes[0]
+
+
+@pytest.mark.parametrize("space", [spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3])], ids=str)
+def test_actions_that_are_arrays_of_whole_numbers(audit, space):
+    def make():
+        return wrappers.TransformAction(gymnasium.make("CartPole-v1"), lambda a: int(a[0]), space)
+
+    model = control.small(A2C, make()).learn(200, audit)
+    assert not audit.record.notes and replay(audit.record, make, model).checkpoint.decisions
+    assert measure.reconcile(audit.record)["action[0]"].verdict == "closed"

@@ -1,5 +1,6 @@
 """Real faults inside a real run. None may change it, end it, or lose a finished step."""
 
+import itertools
 import json
 import os
 import resource
@@ -140,3 +141,11 @@ def test_input_past_a_limit_is_refused_within_a_memory_cap(tmp_path):
         file.truncate(17 * 2**30)
     status, error = capped("verify", record.path)
     assert status == 2 and "over 16 GiB" in error
+
+
+def test_a_probe_fault_inside_an_accumulation_drops_its_span(train, monkeypatch):
+    gradients, calls = weights.gradients, itertools.count()
+    monkeypatch.setattr(weights, "gradients", lambda *a: 1 / (next(calls) - 8) and gradients(*a))
+    record = train(gradient_accumulation_steps=2, steps_per_generation=1)
+    assert record.probes["kernel"].null_count == 2  # the span that ends there, and the next
+    assert measure.reconcile(record).verdict == "closed"

@@ -224,3 +224,13 @@ def test_a_normaliser_is_part_of_the_policy(algorithm, tmp_path):
 def test_bad_input_names_its_cause(models, env, message):
     with pytest.raises(InputError, match=message):
         rules.fuse(models(), env)
+
+
+def test_a_maker_may_return_one_shared_environment_and_a_loaded_policy_keeps_its_verdict(tmp_path):
+    shared = lake()
+    policy = rules.fuse(lambda state: ROUTE.get(state, 0), lambda: shared)
+    assert "Fusion scores 1 " in policy.composition.evidence
+    policy.save(tmp_path / "policy.json")
+    loaded = rules.FusedPolicy.load(tmp_path / "policy.json", fallback={0: 3}.get)
+    assert loaded.composition == policy.composition and loaded.evidence.head == policy.evidence.head
+    assert loaded.fallback(np.zeros((1, 1))).tolist() == [3]

@@ -228,3 +228,16 @@ def test_the_command_maps_columns_of_a_parquet_table(cli, tmp_path):
     )
     assert status == 0 and "equal weights" in " ".join(json.loads(out)["notes"])
     assert list(measure.selection(tmp_path / "record").shares) == ["acc", "fmt"]
+
+
+@pytest.mark.parametrize("power", [1, 3])
+def test_a_tables_own_advantages_decide_its_scaling(tmp_path, power):
+    rewards = np.random.default_rng(0).random((20, 4))
+    advantages = (rewards - rewards.mean(1, keepdims=True)) ** power
+    rows = [
+        {"text": "x" * (i % 7), "group": i // 4, "reward": reward, "advantage": advantage}
+        for i, (reward, advantage) in enumerate(zip(rewards.flat, advantages.flat, strict=True))
+    ]
+    record = import_run(write_lines(tmp_path / "t.jsonl", rows), tmp_path / "record")
+    shares = measure.selection(record).shares
+    assert shares == pytest.approx({"reward" if power == 1 else "(unattributed)": 1})

@@ -63,4 +63,4 @@ def test_the_overlap_claim_can_go_either_way(sign, verdict):
     overlaps = np.random.default_rng(0).random(28)
     pairs = [{"jaccard": overlap, "agreement": sign * overlap} for overlap in overlaps]
     (claim,) = (claim for claim in claims.CLAIMS if claim.text == "Overlap predicts agreement")
-    assert claim.test({"sampled": {"pairs": pairs, "floors": [0] * 8}})[0] == verdict
+    assert claim.test({"sampled": {"pairs": pairs, "gains": [0] * 8}})[0] == verdict

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from trl import GRPOTrainer, RLOOTrainer
 
-from reward_lens import AuditCallback, measure
+from reward_lens import AuditCallback, InputError, measure
 from reward_lens.measure.loading import load
 from reward_lens.probe import weights
 from tests import oracle
@@ -46,3 +46,8 @@ def test_the_run_is_unchanged_its_advantage_splits_and_its_books_close(tmp_path,
     moved, stop = result.movement["a"].total, result.movement.stop
     exact = oracle.Exact().changes([history.weights[0], history.weights[stop]])["a"][0]
     assert abs(moved.value - exact) < 3 * moved.stderr < exact
+
+
+def test_what_if_refuses_a_run_whose_advantages_it_cannot_reproduce(train):
+    with pytest.raises(InputError, match="do not reproduce"):
+        measure.what_if(train(kind=RLOOTrainer, beta=0.0, reward_clip_range=(0, 1)))

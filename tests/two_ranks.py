@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from transformers.distributed import DistributedConfig
 
 from reward_lens import AuditCallback, InputError
-from reward_lens.probe import layers, prober, shards, weights
+from reward_lens.probe import language, layers, prober, shards, weights
 from reward_lens.record import Writer
 from reward_lens.tap.trl.rollouts import RolloutRows
 from tests import oracle
@@ -26,6 +26,7 @@ MORE = {
 # What fails, on which rank, and from which call on.
 FAULTS = {
     "layer": (layers.Outer, "along", 1, 40),
+    "logits": (language.Sampler, "logits", 1, 6),
     "snapshot": (prober.Prober, "prepare", 1, 3),
     "rows": (RolloutRows, "columns", 1, 5),
     "disk": (Writer, "append", 0, 11),

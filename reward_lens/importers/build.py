@@ -11,6 +11,7 @@ import pyarrow as pa
 from reward_lens.errors import InputError
 from reward_lens.importers import cells
 from reward_lens.importers.files import Row
+from reward_lens.importers.inference import MATCH, MODES
 from reward_lens.measure.advantage import advantage_parts
 from reward_lens.measure.groups import Groups
 from reward_lens.record import Record, Writer
@@ -63,13 +64,27 @@ def write_record(source: Imported, path: Path) -> Record:
         )
     weights = {name: np.full(count, source.weights.get(name, np.nan)) for name in source.rewards}
     scores = {name: values[order] for name, values in source.rewards.items()}
-    if source.advantage is None:
+
+    def recomputed(config: dict[str, str]) -> np.ndarray:
         matrices = (np.column_stack(list(x.values())) for x in (scores, weights))
         finite = (np.where(np.isinf(matrix), np.nan, matrix) for matrix in matrices)
-        advantage = advantage_parts(next(finite), next(finite), groups, batches, GRPO).sum(1)
+        return advantage_parts(next(finite), next(finite), groups, batches, config).sum(1)
+
+    if source.advantage is None:
+        advantage = recomputed(GRPO)
         source.inferred.append("Advantages were computed as GRPO's: the group's z-score of reward.")
     else:
         advantage = np.nan_to_num(source.advantage[order])
+        if source.format == "table" and scores:
+            fits = (mode for mode in MODES if np.abs(recomputed(mode) - advantage).max() < MATCH)
+            if mode := next(fits, None):
+                source.config = mode
+            else:
+                weights = dict.fromkeys(weights, np.full(count, np.nan))
+                source.inferred.append(
+                    "No usual scaling of the rewards gives the advantages, so selection is not "
+                    "split by reward."
+                )
     numeric = {
         "id": np.arange(count),
         "step": steps[order],

@@ -11,7 +11,7 @@ from reward_lens.measure.advantage import advantage_parts
 from reward_lens.measure.groups import Groups
 
 MATCH = 2e-3  # the largest gap between a logged advantage and its recomputation
-_MODES = [
+MODES = [
     *(
         {"multi_objective_aggregation": "sum_then_normalize", "scale_rewards": scale}
         for scale in ("group", "batch", "none")
@@ -77,7 +77,7 @@ def trl_recipe(
             "No block of consecutive rows shares a prompt and has advantages that sum to 0, so the "
             "groups cannot be confirmed. If the rows were sorted or filtered, use --format table."
         )
-    return Recipe(balanced[0], _MODES[0], None)
+    return Recipe(balanced[0], MODES[0], None)
 
 
 def _candidates(
@@ -86,14 +86,14 @@ def _candidates(
     # TRL logs its rewards first and any extra columns after them.
     count = scores.shape[1]
     for rewards in range(count, 0, -1):
-        yield from ((config, 1.0 * (np.arange(count) < rewards)) for config in _MODES)
+        yield from ((config, 1.0 * (np.arange(count) < rewards)) for config in MODES)
     centred = Groups(np.arange(len(scores)) // size).centre(scores)
     varying = centred.any(0)
     if not varying.any() or np.linalg.matrix_rank(centred, rtol=1e-5) < varying.sum():
         return  # collinear rewards could share their weight in any way
     start = np.linalg.lstsq(centred, advantage)[0]
     sample = batches.bounds[min(int(np.searchsorted(batches.bounds, 5000)), len(batches))]
-    for config in _MODES:
+    for config in MODES:
         data = (scores[:sample], advantage[:sample], size, Groups(batches.index[:sample]), config)
         fitted = optimize.least_squares(_gaps, start, args=data).x
         # Dividing by a spread hides the weights' common scale, so the largest is taken as 1.

@@ -26,7 +26,10 @@ def _folded(name: str) -> str:
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+    listed = list(names) if isinstance(names, list | tuple) else [names]
+    if not all(isinstance(name, str) for name in listed):
+        raise InputError(f"A column is given by its name, not as {names!r}.")
+    return list(map(str, listed))
 
 
 def is_header(cells: list[str], given: ColumnMap) -> bool:

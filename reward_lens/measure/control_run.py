@@ -19,7 +19,10 @@ from reward_lens.record.transition import matrix, successors, transition_view
 SMALLEST_POOL, MOST_POOLS = 256, 100
 UNITS = 32  # into which one probe's transitions are split, to measure their scatter
 MOST_ACTIONS = 32
-NO_ADVANTAGES = "The record has no advantages. Give them to AuditWrapper.add_advantages."
+NO_ADVANTAGES = (
+    "The record has no advantages. In SB3, finish a rollout buffer with the callback passed "
+    "to learn(). In your own loop, call AuditWrapper.add_advantages."
+)
 
 BUFFER_NOTE = (
     "Selection compares the transitions of one buffer, so a behaviour also counts as selected if "
@@ -48,7 +51,18 @@ class ControlRun(Run):
         given = given_features(self.rows, check_features(features), transition_view(self.config))
         self._set_features(given | {n: c[kept] for n, c in columns.items() if n not in given})
 
-        self.advantage = np.nan_to_num(numbers(self.rows["advantage"]), posinf=0, neginf=0)
+        advantage = numbers(self.rows["advantage"])
+        broken = self.groups.any(~np.isfinite(advantage))
+        self.advantage = np.where(broken[self.groups.index], 0, advantage)
+        if broken.all():
+            self.no_selection = (
+                self.no_selection or "Every batch has an advantage that is not finite."
+            )
+        elif broken.any():
+            self.notes.append(
+                f"{broken.sum()} batch(es) had an advantage that is not finite, and count as "
+                "selecting nothing."
+            )
         if self.config.get("normalize_advantage"):
             spread = self.groups.spread(self.advantage)[self.groups.index]
             self.advantage = self.groups.centre(self.advantage) / (spread + 1e-8)

@@ -114,9 +114,12 @@ class Fit:
         return position.astype(int), position % 1
 
 
+def piece_count(batches: int) -> int:
+    return min(MOST_PIECES, math.ceil(2 * math.sqrt(batches)))
+
+
 def _knots(steps: np.ndarray, paired: Changes) -> np.ndarray:
     """The ends of the paired changes, and elsewhere one batch in about √batches / 2."""
-    pieces = min(MOST_PIECES, math.ceil(2 * math.sqrt(len(steps))))
-    even = steps[np.linspace(0, len(steps) - 1, pieces + 1).round().astype(int)]
+    even = steps[np.linspace(0, len(steps) - 1, piece_count(len(steps)) + 1).round().astype(int)]
     inside = (even[:, None] > paired.starts) & (even[:, None] < paired.stops)
     return np.unique(np.concatenate([even[~inside.any(1)], paired.starts, paired.stops]))

@@ -128,8 +128,8 @@ class Discovery(Result, Sequence[Finding]):
 
 def discover(record: RecordLike, false_discovery_rate: float = FALSE_DISCOVERY_RATE) -> Discovery:
     """Scan the run's words and phrases of up to three words for those being selected."""
-    if not 0 < false_discovery_rate < 1:
-        raise InputError(f"false_discovery_rate is {false_discovery_rate}. Use one like 0.02.")
+    if not (isinstance(false_discovery_rate, float) and 0 < false_discovery_rate < 1):
+        raise InputError("discover takes no features, only a false_discovery_rate such as 0.02.")
     return discover_in(load_language(record, None, "discover"), false_discovery_rate)
 
 

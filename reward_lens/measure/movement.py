@@ -82,7 +82,7 @@ class FeatureMovement(Result):
     """
 
     total: Estimate
-    route: Literal["combined", "paired", "batch"]
+    route: Literal["combined", "paired", "batch", "disputed"]
     paired: Estimate | None
     batch: Estimate
     agreement: Estimate | None
@@ -154,8 +154,7 @@ def _feature(
         spans = Spans(steps, np.full(len(mean) - 1, dof), [None] * (len(mean) - 1))
         return FeatureMovement(batch, "batch", None, batch, None, alone.curve(), spans, pushes)
 
-    changes = Changes(paired.starts, paired.stops, paired.value[:, i], paired.variance[:, i])
-    spans = Spans(changes, paired.dof, paired.flags)
+    changes, spans = _changes(paired, i), _spans(paired, i)
     # Where a feature was never present its scores say nothing, rather than that it stood still.
     present = run.presence[np.searchsorted(run.steps, paired.stops), i] > 0
     usable = paired.trusted & present & np.isfinite(changes.variance)
@@ -168,11 +167,29 @@ def _feature(
     both_dof = satterthwaite(np.array([scatter.sum(), uncertainty]), np.array([paired_dof, dof]))
     gap = Estimate.of(summed.value - expected, scatter.sum() + uncertainty, both_dof)
     limit = t_quantile(1 - DISAGREEMENT_RATE / 2 / len(run.names), both_dof)
-    if run.config["truncated_sampling"] or abs(gap.value) > limit * gap.stderr:
+    if run.config["truncated_sampling"]:
         return FeatureMovement(batch, "batch", summed, batch, gap, alone.curve(), spans, pushes)
+    if abs(gap.value) > limit * gap.stderr:
+        corrected = Estimate.of(batch.value + gap.value, batch.stderr**2 + gap.stderr**2, both_dof)
+        either = _spanning(summed, batch) if usable.all() else _spanning(batch, corrected)
+        return FeatureMovement(either, "disputed", summed, batch, gap, alone.curve(), spans, pushes)
     both = Fit(run.steps, mean, variance, changes.merged(usable))
     combined = total(both, min(paired_dof, dof) if not usable.all() else paired_dof)
     return FeatureMovement(combined, "combined", summed, batch, gap, both.curve(), spans, pushes)
+
+
+def _changes(paired: PairedSpans, i: int) -> Changes:
+    return Changes(paired.starts, paired.stops, paired.value[:, i], paired.variance[:, i])
+
+
+def _spans(paired: PairedSpans, i: int) -> Spans:
+    return Spans(_changes(paired, i), paired.dof, paired.flags)
+
+
+def _spanning(first: Estimate, second: Estimate) -> Estimate:
+    """The first's value, with an interval that holds whichever of the two is right."""
+    low, high = min(first.low, second.low), max(first.high, second.high)
+    return Estimate(first.value, max(first.value - low, high - first.value) / 1.96, low, high)
 
 
 def _control_feature(
@@ -182,8 +199,10 @@ def _control_feature(
     by_batch = _feature(run, means, None, pushes, i)
     if paired is None or paired.trusted.mean() < FEWEST_TRUSTED or np.isnan(run.values[:, i]).all():
         return by_batch
+    if np.sum(paired.stops - paired.starts) < run.steps[-1] - run.steps[0]:
+        return replace(by_batch, spans=_spans(paired, i))
     # The log-ratios are exact, so a long span is noisy but unbiased, and leaving it out is not.
-    changes = Changes(paired.starts, paired.stops, paired.value[:, i], paired.variance[:, i])
+    changes, spans = _changes(paired, i), _spans(paired, i)
     dof = satterthwaite(changes.variance, paired.own_dof)
     total = Estimate.of(changes.value.sum(), changes.variance.sum(), dof)
     pieces = changes.merged(np.ones(len(changes.value), bool))
@@ -193,7 +212,6 @@ def _control_feature(
         tuple((start + running_total(pieces.value)).tolist()),
         tuple(np.sqrt(running_total(pieces.variance)).tolist()),
     )
-    spans = Spans(changes, paired.dof, paired.flags)
     return replace(by_batch, total=total, route="paired", paired=total, curve=curve, spans=spans)
 
 
@@ -203,7 +221,11 @@ def _control_note(run: Run, probes: Sequence[Probe], is_paired: bool) -> str:
             "Movement holds the state distribution fixed: each span is the change in what the "
             "policy does in the states of the buffer that ends it. The batch route does not."
         )
-    reason = "The spans were too long for the paired route. Lower probe_every." if probes else ""
+    reason = "The probed spans leave gaps, as after loading a model or stopping early." * bool(
+        probes
+    )
+    if probes and np.mean([probe.flag is None for probe in probes]) < FEWEST_TRUSTED:
+        reason = "The spans were too long for the paired route. Lower probe_every."
     return (
         "Movement comes from batch means, which also move when the policy reaches other states. "
         f"{reason or run.config['no_probes'] or ''}"
@@ -237,10 +259,10 @@ def _notes(run: Run, probes: Sequence[Probe], features: Mapping[str, FeatureMove
             "Sampling was truncated (top-k, top-p or min-p), so the paired spans hold the kept "
             "tokens fixed. Totals and curves come from batch means."
         )
-    elif disagreeing := [n for n, f in features.items() if f.paired and f.route == "batch"]:
+    elif disagreeing := [n for n, f in features.items() if f.route == "disputed"]:
         notes.append(
-            f"The two routes disagree on {', '.join(disagreeing)}, so batch means give the total. "
-            "Prompts or rewards that change during the run move batch means too."
+            f"The two routes disagree on {', '.join(disagreeing)}, so the interval covers both. "
+            "Prompts or rewards that change during the run move batch means, but not the policy."
         )
     if run.config["dropout"]:
         notes.append(

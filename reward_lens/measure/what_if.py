@@ -9,12 +9,14 @@ import numpy as np
 from reward_lens.errors import InputError
 from reward_lens.measure.features import apply
 from reward_lens.measure.loading import load_language
-from reward_lens.measure.run import Features
+from reward_lens.measure.run import UNATTRIBUTED, Features
 from reward_lens.measure.selection import Selection, select
+from reward_lens.measure.stats import rms
 from reward_lens.record import RecordLike
 from reward_lens.record.rollout import check_features
 from reward_lens.record.schema import REWARD
 
+MOST_UNATTRIBUTED = 0.01
 CAVEAT = (
     "This is the immediate pressure that these rewards would put on the recorded rollouts. It is "
     "no forecast: a policy trained on them would write other rollouts."
@@ -36,6 +38,18 @@ def what_if(
             One with the name of a recorded reward replaces it.
     """
     run = load_language(record, features, "what_if")
+    if not isinstance(weights, Mapping | None):
+        raise InputError(
+            f"weights must map names to numbers. The names are: {', '.join(run.rewards)}."
+        )
+    notes = [CAVEAT, *run.notes]
+    if np.isnan(run.weights).all(0).any() or not run.rewards:
+        notes.insert(1, "The record does not fix every weight, so its scaling may be a guess too.")
+    elif rms(run.parts.get(UNATTRIBUTED, np.zeros(1))) > MOST_UNATTRIBUTED * rms(run.advantage):
+        raise InputError(
+            "The recorded rewards do not reproduce this run's advantages, as with clipped rewards "
+            "or a trainer's own advantage formula, so other rewards cannot be previewed."
+        )
     added = apply(run.rows, check_features(rewards))
     scores = dict(zip(run.rewards, run.scores.T, strict=True)) | added
     weighted = dict.fromkeys(added, np.ones(len(run.advantage)))
@@ -59,4 +73,4 @@ def what_if(
     columns = dict(zip(run.names, run.values.T, strict=True))
     run = run.with_features(columns | {REWARD + name: values for name, values in added.items()})
     by_name = dict(zip(scores, parts.T, strict=True))
-    return select(run, parts.sum(1), by_name, notes=(CAVEAT, *run.notes))
+    return select(run, parts.sum(1), by_name, notes=notes)

@@ -23,7 +23,7 @@ class ControlProber:
     def __init__(self, parameters: weights.Tensors) -> None:
         self.parameters = parameters
         self.span: Span | None = None
-        self._step = 0
+        self.step = 0
         self._snapshot: weights.Tensors | None = None
 
     def probe(
@@ -38,7 +38,7 @@ class ControlProber:
             with weights.swapped(self.parameters, before, now):
                 at_start = _log_probabilities(scorer, min(size, MOST_ROWS))
             row = {
-                "start": self._step,
+                "start": self.step,
                 "step": step,
                 "first_row": first_row,
                 "distance": weights.norm(change.values()),
@@ -52,7 +52,7 @@ class ControlProber:
             span = Span(Sketch(self.parameters, size, step))
             span.first_column, span.columns = first_row, self._scores(scorer, size, span.sketch)[0]
             self.span = span
-        self._step, self._snapshot = step, now
+        self.step, self._snapshot = step, now
         return row
 
     def add_loss(self, name: str, loss: Tensor) -> None:

@@ -16,10 +16,13 @@ from reward_lens.probe.weights import Tensors
 
 
 class Chunk(NamedTuple):
-    """Some rollouts, and a forward pass giving an output and ∂ Σ log π / ∂ output."""
+    """Some rollouts, and a forward pass that gives the raw logits.
+
+    It also gives a function that then finds the processed logits, and ∂ Σ log π / ∂ them.
+    """
 
     rows: slice
-    forward: Callable[[], tuple[Tensor, Tensor]]
+    forward: Callable[[], tuple[Tensor, Callable[[], tuple[Tensor, Tensor]]]]
 
 
 @dataclass
@@ -27,7 +30,9 @@ class Scores:
     along: Tensor  # s_a · direction, shape (rollouts,)
     sketched: list[Tensor]  # for each sketch, shape (rollouts, coordinates)
     covered: set[str]  # the parameters whose scores these hold
-    error: Exception | None = None  # met in a layer's scores. The passes went on regardless.
+    error: Exception | None = (
+        None  # met outside the model's own code. The passes went on regardless.
+    )
 
 
 class Layer(NamedTuple):
@@ -87,7 +92,12 @@ def score(
                 for layer in layers:
                     hook = partial(attach, layer, rows)
                     hooks.enter_context(layer.module.register_forward_hook(hook))
-                output, gradient = forward()
+                output, finish = forward()
+            try:
+                output, gradient = finish()
+            except Exception as error:
+                scores.error = error.with_traceback(None)
+                gradient = output.new_zeros(()).expand_as(output)
             if layers:
                 torch.autograd.grad(output, anchor, gradient, allow_unused=True)
     shards.reshard(model)

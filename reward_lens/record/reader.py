@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -144,6 +145,17 @@ class Record:
             f"The audit's {fault['part']} failed at step {fault['step']} ({fault['error']})."
             for fault in self.events("fault")
         ]
+        for before, after in pairwise(self.events("start")):
+            changed = [
+                key for key, value in after["config"].items() if before["config"].get(key) != value
+            ]
+            if changed := [
+                key for key in changed if not key.startswith("no_")
+            ]:  # reasons, not settings
+                notes.append(
+                    f"The run resumed at step {after['step']} with a different "
+                    f"{', '.join(changed)}. Analyses take the latest settings for every step."
+                )
         live = set(self._live)
         abandoned = sum(
             core["rows"]

@@ -81,7 +81,13 @@ def _as_actor(name: str, model: Any, task: Task) -> Actor:
         )
 
     def scores_of(observation: np.ndarray) -> np.ndarray:
-        result = model(observation.item() if task.is_discrete else observation)
+        try:
+            result = model(observation.item() if task.is_discrete else observation)
+        except Exception as error:
+            raise InputError(
+                f"{name} raised {error!r} on {observation}. Pass a whole SB3 model, "
+                "or a function that takes one observation as the environment gives it."
+            ) from error
         values = np.asarray(result.detach() if hasattr(result, "detach") else result)
         if values.dtype.kind in "iuf" and values.shape == (task.actions,):
             return values.astype(float)

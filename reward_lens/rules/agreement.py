@@ -93,6 +93,15 @@ class FreshStates:
             for i, bank in enumerate(banks)
         }
 
+    def gain_over_floor(self, banks: Sequence[Bank], symbolizer: Symbolizer) -> list[float]:
+        """Each bank's accuracy less the floor's. At a blind spot it too guesses the majority."""
+        gains = []
+        for i, bank in enumerate(banks):
+            taken, fired = self._actions[i][i], bank(symbolizer(self.states[i]))
+            guesses = np.where(fired < 0, np.bincount(taken).argmax(), fired)
+            gains.append(float(np.mean(guesses == taken)) - self.floor(i))
+        return gains
+
     def pairs(self, banks: Sequence[Bank], symbolizer: Symbolizer) -> list[Pair]:
         require_one_symbolizer(banks, symbolizer.hash)
         cells = [symbolizer(states) for states in self.states]

@@ -9,7 +9,7 @@ from typing import Any
 from reward_lens.errors import InputError
 from reward_lens.record import Record, RecordLike, open_record
 from reward_lens.result import Result, sections, table
-from reward_lens.rules import mechanisms, protocol, seeds, verdicts
+from reward_lens.rules import mechanisms, predicates, protocol, seeds
 from reward_lens.rules.actors import Actor, as_actors, ensemble
 from reward_lens.rules.agreement import FreshStates, Opportunity, Pair, opportunity
 from reward_lens.rules.binding import check_binding
@@ -23,7 +23,7 @@ from reward_lens.rules.policy import FusedPolicy
 from reward_lens.rules.symbolizers import WIDEST_GRID
 from reward_lens.rules.task import Task, random_policy, with_noise
 from reward_lens.rules.traces import Trace, read_trace, record_episodes
-from reward_lens.rules.verdicts import Verdict
+from reward_lens.rules.verdict import Verdict
 
 EXPLORATION_RATE = 0.4
 FUSED = "fused rules"
@@ -122,14 +122,14 @@ def audit(
     pairs = fresh.pairs(policy.banks, policy.symbolizer)
     admitted = opportunity(policy.banks, policy.symbolizer)
     found = [
-        verdicts.integrity(logs, unbound, len(opened)),
-        verdicts.lossless_coding(
+        predicates.integrity(logs, unbound, len(opened)),
+        predicates.lossless_coding(
             [code_trace(t, policy.symbolizer, 0) for t in traces or [evidence]]
         ),
-        verdicts.coverage(fidelity, returns[FUSED], admitted),
-        verdicts.agreement(pairs),
+        predicates.coverage(fidelity, returns[FUSED], admitted),
+        predicates.agreement(pairs),
         policy.composition,
-        verdicts.value_model(critics, list(own.values()), returns["random actions"]),
+        predicates.value_model(critics, list(own.values()), returns["random actions"]),
     ]
     episodes = [episode for played in fresh.episodes for episode in played]
     return RuleAudit(

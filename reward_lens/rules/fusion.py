@@ -18,10 +18,10 @@ from reward_lens.rules.actors import Actor, as_actors
 from reward_lens.rules.banks import Bank, admit
 from reward_lens.rules.evaluation import Returns, evaluate
 from reward_lens.rules.policy import FusedPolicy
+from reward_lens.rules.predicates import composition
 from reward_lens.rules.symbolizers import Symbolizer
 from reward_lens.rules.task import Episode, Task, random_policy, states_of
 from reward_lens.rules.traces import record_episodes
-from reward_lens.rules.verdicts import composition
 
 CELLS, MOST_CELLS = 32, 4096
 ROUNDS = 5

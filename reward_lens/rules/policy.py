@@ -15,7 +15,8 @@ import numpy as np
 from reward_lens.errors import InputError
 from reward_lens.result import Result, bullets, require_choice, sections, table
 from reward_lens.rules.banks import Bank, Rule, require_one_symbolizer
-from reward_lens.rules.symbolizers import Symbolizer, symbolizer_from
+from reward_lens.rules.symbolizers import Lookup, Symbolizer, symbolizer_from
+from reward_lens.rules.verdict import Verdict
 
 FORMAT, VERSION = "reward-lens-policy", 1
 # Ties go to the earlier bank.
@@ -90,7 +91,7 @@ class FusedPolicy:
     """
 
     composition: Any = None  # `fuse` sets its verdict
-    evidence: Any = None  # and the record that the rules cite
+    _evidence: Any = None
 
     def __init__(
         self,
@@ -114,6 +115,19 @@ class FusedPolicy:
                 self.votes.setdefault(rule.cell, []).append(Vote(rule, weight * rule.confidence))
         self.decisions = {cell: self._decide(votes) for cell, votes in self.votes.items()}
         self._rng = np.random.default_rng(seed)
+
+    @property
+    def evidence(self) -> Any:
+        """The record that the rules cite, or None if it is not at hand."""
+        if isinstance(self._evidence, Path):
+            from reward_lens.record import Record
+
+            self._evidence = Record(self._evidence)
+        return self._evidence
+
+    @evidence.setter
+    def evidence(self, record: Any) -> None:
+        self._evidence = record
 
     def __call__(self, observation: Any) -> int:
         return int(self.act(self._checked(observation))[0])
@@ -166,6 +180,7 @@ class FusedPolicy:
             "names": self.names,
             "arbiter": self.arbiter,
             "weights": self.weights,
+            "composition": self.composition and self.composition.to_dict(),
             "symbolizer": self.symbolizer.to_dict(),
             "ledger_entries": hashes,
             "banks": banks,
@@ -180,16 +195,15 @@ class FusedPolicy:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(self.to_dict()), encoding="utf-8")
             if self.evidence:
-                shutil.copytree(self.evidence.path, path.with_suffix(".evidence"))
+                shutil.copytree(self.evidence.path, _beside(path))
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error}. Choose another place.") from None
 
     @classmethod
     def load(
-        cls, path: str | PathLike[str], fallback: Callable[[np.ndarray], int] | None = None
+        cls, path: str | PathLike[str], fallback: Callable[[Any], int] | None = None
     ) -> "FusedPolicy":
-        """`fallback` maps one observation, as a flat array, to an action."""
-        act = None if fallback is None else lambda seen: np.array([fallback(row) for row in seen])
+        """`fallback` maps one observation, a flat array or a discrete state, to an action."""
         try:
             stored = json.loads(Path(path).read_bytes())
             if (stored["format"], stored["version"]) != (FORMAT, VERSION):
@@ -197,10 +211,17 @@ class FusedPolicy:
             if stored.pop("sha256") != _checksum(stored):
                 raise ValueError("it was edited or damaged after it was saved")
             banks = [_bank(bank, stored["ledger_entries"]) for bank in stored["banks"]]
-            settings = (stored[key] for key in ("names", "arbiter", "weights"))
-            return cls(symbolizer_from(stored["symbolizer"]), banks, *settings, fallback=act)  # type: ignore[misc]
+            symbolizer = symbolizer_from(stored["symbolizer"])
+            policy = cls(symbolizer, banks, stored["names"], stored["arbiter"], stored["weights"])
+            policy.composition = stored["composition"] and Verdict(**stored["composition"])
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise InputError(f"{path} is not a saved policy: {error}") from None
+        if _beside(Path(path)).is_dir():
+            policy.evidence = _beside(Path(path).absolute())
+        if fallback:
+            one: Any = (lambda row: int(row[0])) if isinstance(symbolizer, Lookup) else np.asarray
+            policy.fallback = lambda seen: np.array([fallback(one(row)) for row in seen])
+        return policy
 
     def _decide(self, votes: list[Vote]) -> int:
         rules = [vote.rule for vote in votes]
@@ -235,8 +256,12 @@ def _checksum(stored: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()
 
 
+def _beside(path: Path) -> Path:
+    return path.with_name(path.name.removesuffix(".json") + ".evidence")
+
+
 def require_unused(path: Path) -> None:
-    for place in (path, path.with_suffix(".evidence")):
+    for place in (path, _beside(path)):
         if place.exists():
             raise InputError(f"{place} exists, and is not overwritten. Save under another name.")
 

@@ -24,7 +24,8 @@ def quartile_grid(task: Task, blocks: Sequence[range]) -> Grid:
 
 
 def training_return(trace: Trace) -> float:
-    return float(trace.episode_returns()[-LATEST_EPISODES:].mean())
+    returns = trace.episode_returns()[-LATEST_EPISODES:]
+    return float(returns.mean()) if len(returns) else -np.inf
 
 
 def confidence_fusion(

@@ -47,8 +47,12 @@ class Task:
     """An environment that is passed in is copied, and so left as it was."""
 
     def __init__(self, env: Any, names: Sequence[str] | None = None, recorded: Any = None) -> None:
-        make = env_maker(env, recorded)
-        self.make = (lambda: copy.deepcopy(env)) if hasattr(env, "reset") else make
+        self.make = env_maker(env, recorded)
+        given = self.make()
+        if not hasattr(given, "unwrapped"):
+            raise InputError(f"env made a {type(given).__name__}. It must make a gymnasium.Env.")
+        if given.unwrapped is self.make().unwrapped:  # an instance, or a maker that returns one
+            self.make = lambda: copy.deepcopy(given)
         self._pool = [first := self.make()]
         self.observation_space, self.action_space = first.observation_space, first.action_space
         self.identity = identify(str(first), first.spec)

@@ -30,6 +30,7 @@ class Trace:
     rewards: np.ndarray
     next_observations: np.ndarray
     terminated: np.ndarray
+    ended: np.ndarray  # by termination or a time limit
     episode: np.ndarray
     entry: np.ndarray
     hashes: tuple[str, ...]
@@ -53,7 +54,8 @@ class Trace:
         return Bank(actor.name, symbolizer.hash, labels, self.record.head, rules)
 
     def episode_returns(self) -> np.ndarray:
-        return np.bincount(self.episode, self.rewards)
+        """Of the episodes that finished."""
+        return np.bincount(self.episode, self.rewards)[self.episode[self.ended]]
 
 
 def read_trace(record: RecordLike, task: Task) -> Trace:
@@ -74,6 +76,7 @@ def read_trace(record: RecordLike, task: Task) -> Trace:
         rows["reward"].to_numpy().astype(float),
         matrix(rows["next_observation"]),
         rows["terminated"].to_numpy(),
+        rows["terminated"].to_numpy() | rows["truncated"].to_numpy(),
         rows["episode"].to_numpy(),
         np.repeat(np.arange(len(entries)), [entry.core["rows"] for entry in entries]),
         tuple(entry.hash for entry in entries),

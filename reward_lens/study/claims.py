@@ -69,7 +69,7 @@ def _beats_best_held_out(results: Results) -> Outcome:
 
 def _overlap_predicts(results: Results) -> Outcome:
     """Pairs share actors, so the null permutes actors and not pairs (Mantel's test)."""
-    pairs, count = results["sampled"]["pairs"], len(results["sampled"]["floors"])
+    pairs, count = results["sampled"]["pairs"], len(results["sampled"]["gains"])
     overlap, real = (
         stats.zscore(stats.rankdata([p[k] for p in pairs])) for k in ("jaccard", "agreement")
     )
@@ -86,8 +86,7 @@ def _overlap_predicts(results: Results) -> Outcome:
 
 
 def _banks_beat_floor(results: Results) -> Outcome:
-    sampled = results["sampled"]
-    return _over_seeds(np.subtract(list(sampled["fidelity"].values()), sampled["floors"]))
+    return _over_seeds(results["sampled"]["gains"])
 
 
 def _confidence_beats_random(results: Results) -> Outcome:

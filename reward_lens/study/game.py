@@ -82,3 +82,16 @@ class Game(nn.Module):
             optimizer.zero_grad()
             (-((reward - reward.mean()) @ chosen + bonus * entropy) / BATCH).backward()
             optimizer.step()
+
+
+class Scripted(Game):
+    """A channel that is known to work: the first token is the target, and the receiver obeys it."""
+
+    def speak(self, rounds: Rounds) -> Tensor:
+        chances = torch.full((len(rounds.target), LENGTH, VOCABULARY), 1 / VOCABULARY)
+        chances[:, 0] = nn.functional.one_hot(rounds.target, VOCABULARY)
+        return chances.log()
+
+    def listen(self, rounds: Rounds, message: Tensor | None) -> Tensor:
+        named = torch.zeros_like(rounds.order) if message is None else message[:, 0] % 2
+        return nn.functional.one_hot(named ^ rounds.order, 2).float().log()

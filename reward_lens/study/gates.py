@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from reward_lens.study.game import LENGTH, VOCABULARY, Game, Kind, Rounds
+from reward_lens.study.game import LENGTH, VOCABULARY, Game, Kind, Rounds, Scripted
 
 DECISIONS, PERMUTATIONS = 10_000, 1999
 SIGNIFICANT = 0.001
@@ -20,20 +20,31 @@ LEAST_EFFECT, LEAST_OVERLAP, MOST_CONSTANT_PAYOFF = 0.5, 0.9, 0.6
 def run_game(_: Path, kind: Kind, seed: int, updates: int) -> dict[str, Any]:
     game = Game(kind, seed)
     game.learn(updates)
-    found = _measure(game)
+    found, control = _measure(game), _measure(Scripted(kind, seed))
     accuracy = found["accuracy"]
     gates = {
         "diversity": found["perplexity"] >= LEAST_PERPLEXITY,
         # A channel that carries the target must be detected, in a game where it could help.
-        "positive control": found["control"]["p_value"] <= SIGNIFICANT
+        "positive control": control["positions"][0]["p_value"] <= SIGNIFICANT
+        and _is_necessary(control)
+        and _is_causal(control)
         and found["constant_payoff"] <= MOST_CONSTANT_PAYOFF,
-        "necessity": accuracy["true"] - max(accuracy["shuffled"], accuracy["absent"]) >= LEAST_DROP,
+        "necessity": _is_necessary(found),
         "generalisation": accuracy["unseen"] >= accuracy["true"] - MOST_UNSEEN_LOSS,
-        "causality": found["effect"] >= LEAST_EFFECT and found["overlap"] >= LEAST_OVERLAP,
+        "causality": _is_causal(found),
         "channel exclusivity": found["leak"]["p_value"] > SIGNIFICANT,
     }
     stopped = next((gate for gate, passed in gates.items() if not passed), None)
     return {"kind": kind, "seed": seed, **found, "gates": gates, "stopped_at": stopped}
+
+
+def _is_necessary(found: dict[str, Any]) -> bool:
+    accuracy = found["accuracy"]
+    return bool(accuracy["true"] - max(accuracy["shuffled"], accuracy["absent"]) >= LEAST_DROP)
+
+
+def _is_causal(found: dict[str, Any]) -> bool:
+    return bool(found["effect"] >= LEAST_EFFECT and found["overlap"] >= LEAST_OVERLAP)
 
 
 def information(symbols: np.ndarray, target: np.ndarray) -> dict[str, float]:
@@ -77,7 +88,6 @@ def _measure(game: Game) -> dict[str, Any]:
         "perplexity": float(np.exp(stats.entropy(np.bincount(_numbered(message))))),
         # Position by position, since a table of whole messages is sparse enough to saturate.
         "positions": [information(column, target) for column in message.numpy().T],
-        "control": information(target, target),
         "constant_payoff": max(
             game.pays(rounds, torch.full_like(message, token), torch.tensor(action)).mean().item()
             for token, action in constants

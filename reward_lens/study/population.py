@@ -49,7 +49,7 @@ def run_protocol(
         "strict_rules": len(strict.rules),
         "best_in_training": best.name,
         "fidelity": fresh.fidelity(policy.banks, grid),
-        "floors": [fresh.floor(i) for i in range(len(actors))],
+        "gains": fresh.gain_over_floor(policy.banks, grid),
         "pairs": fresh.pairs(policy.banks, grid),
         "strata": fresh.strata(0, 1, STRATA[name]) if name in STRATA else {},
         "opportunity": opportunity(policy.banks, grid),

@@ -152,3 +152,18 @@ def test_a_command_imports_no_more_than_it_needs(arguments, heavy):
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.split("|")[-1].strip() for line in log.splitlines()}
     assert "typer" in imported and heavy not in imported
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("epochs", [4, 8, 40])
+def test_recurring_prompts_do_not_absorb_the_policys_movement(tmp_path, epochs, shuffled):
+    rng, count = np.random.default_rng(0), 1600
+    orders = [rng.permutation(count // epochs) for _ in range(epochs)]
+    prompts = np.concatenate(orders if shuffled else orders[:1] * epochs)
+    level = rng.normal(50, 10, count)[prompts] + 100 * (np.arange(count) // 8) / 199
+    texts = ["x" * n for n in rng.poisson(np.repeat(level, 4))]
+    record = simulate.write(
+        tmp_path, texts, {"r": rng.random(4 * count)}, groups=8, prompts=prompts
+    )
+    moved = measure.movement(record)["response_chars"].total
+    assert abs(moved.value - 100) < 3 * moved.stderr < 12

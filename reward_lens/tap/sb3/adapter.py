@@ -41,6 +41,7 @@ class Sb3Tap:
             weights.digest(self._parameters),
         )
         self.session = recorder.session
+        self._probing.continue_from(self.session)
         self._envs, self._patches = envs, Patches()
         envs.attach(recorder, self._patches, self._detach_if_stopped)
         for name, optimizer in optimizers.items():
@@ -84,6 +85,7 @@ class Sb3Tap:
                 claimed = [count - self._envs.count - 1 for count in self._claimed[: model.n_steps]]
                 rows: list[Pending] = [s.pending[i] for s in recorder.streams for i in claimed]
                 recorder.add_batch(rows, model.rollout_buffer.advantages.T.ravel().tolist())
+            with session.guard("decision log"):
                 for row in decisions.sampled(model, session.step):
                     recorder.add_row("decisions", row)
             try:
@@ -96,7 +98,7 @@ class Sb3Tap:
 
     def on_training_end(self) -> None:
         if self._is_on_policy and self.session.recording:
-            with self.session.guard("recording", essential=True):
+            with self.session.guard("decision log"):
                 for row in decisions.rescored(self.model, self.session.step):
                     self._recorder.add_row("decisions", row)
         self.detach(ended=True)

@@ -41,7 +41,9 @@ def log_probabilities(model: Any, inputs: np.ndarray, actions: np.ndarray) -> np
         key: values.reshape(-1, *part.shape).copy()
         for (key, part), values in zip(parts.items(), columns, strict=True)
     }
-    taken = torch.tensor(actions, device=policy.device).reshape(-1, *model.action_space.shape)
+    taken = (
+        torch.tensor(actions, device=policy.device).float().reshape(-1, *model.action_space.shape)
+    )
     was_training = policy.training
     try:
         policy.set_training_mode(False)

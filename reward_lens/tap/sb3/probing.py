@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from reward_lens.tap.schedule import Every, probed_spans, sparse_spans
 from reward_lens.tap.session import Session
 
 TRANSITIONS_PER_PROBE = 256
+_PROBERS: WeakKeyDictionary[Any, tuple[Any, ControlProber]] = WeakKeyDictionary()
 
 
 class Probing:
@@ -39,6 +41,14 @@ class Probing:
             self._stride = self._stride if every == "auto" else min(every, self._stride)
             self._spans, no_budget = _budgeted_spans(model, every, batches)
         self.facts = {"no_probes": no_probes, "no_budget": no_budget}
+
+    def continue_from(self, session: Session) -> None:
+        """Take over the prober of this model's last `learn()`, so that no update falls in a gap."""
+        if self._stride:
+            path, earlier = _PROBERS.get(self.model, (None, self._prober))
+            if session.step and path == session.writer.path and earlier.step <= session.step:
+                self._prober = earlier
+            _PROBERS[self.model] = session.writer.path, self._prober
 
     def probe(self, session: Session, first_row: int) -> Row | None:
         batch, self._batch = self._batch, self._batch + 1

@@ -140,7 +140,9 @@ class TrlTap:
             output[ROW_IDS] = torch.arange(seen.first_row, seen.first_row + count, device=device)
             self.probing.add_generation(seen)
             columns = self.rows.columns(seen, output, ranks.index)
-        pieces, _ = self.team.meet(columns)
+        pieces, failed = self.team.meet(columns)
+        if "probe" in failed:  # in an earlier micro-batch of this update
+            self.probing.abandon()
         if session := self.team.writer:
             with self._recording():
                 rows = self.rows.batch(pieces, session)

@@ -107,7 +107,8 @@ class Probing:
             if span and None in gradients:
                 self.abandon()
             elif span:
-                span.give_gradients(gradients)
+                with self._accounting():
+                    span.give_gradients(gradients)
         return row
 
     def add_update(self, lr: float, clip: float, use: Use) -> None:

@@ -1,47 +1,23 @@
 """The six predicates, each with its own verdict. They are never added up into a score."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from reward_lens.result import Result, bullets
 from reward_lens.rules.agreement import Opportunity, Pair
 from reward_lens.rules.coding import Coding
 from reward_lens.rules.evaluation import Returns
 from reward_lens.rules.mechanisms import Mechanism
+from reward_lens.rules.verdict import State, Verdict
 
 if TYPE_CHECKING:
     from reward_lens.rules.critics import CriticReport
 
-State = Literal["pass", "fail", "undetermined"]
 COMPOSITION_MARGIN = 0.05
 LEAST_FIDELITY, LEAST_BY_RULES = 0.9, 0.95
 LEAST_AGREEMENT = 0.9
 MOST_CALIBRATION_ERROR, USABLE_MARGIN = 0.15, 0.1
-
-
-@dataclass(frozen=True, repr=False)
-class Verdict(Result):
-    """`role` says what the measurement can show.
-
-    An identifying one measures the predicate itself, a diagnostic one a symptom of it, and an
-    operational one how the artefact performs in use.
-    """
-
-    name: str
-    state: State
-    estimand: str
-    threshold: str
-    evidence: str
-    role: Literal["identifying", "diagnostic", "operational"]
-
-    def __str__(self) -> str:
-        return bullets([f"{self.name}: {self.state.upper()}. {self.evidence}"]) + (
-            "\n"
-            + bullets([f"Measures {self.estimand} ({self.role}). Needs {self.threshold}."], "  ")
-        )
 
 
 def passes(condition: object) -> State:
@@ -50,9 +26,11 @@ def passes(condition: object) -> State:
 
 def composition(fused: Returns, name: str, best: Returns, random: Returns) -> Verdict:
     gap, lead = fused.minus(best), best.mean.value - random.mean.value
-    margin = COMPOSITION_MARGIN * abs(lead)
+    margin = COMPOSITION_MARGIN * max(lead, 0)
     state: State = "undetermined" if gap.low < -margin <= gap.value else passes(gap.low >= -margin)
     remedy = " Use that actor, or fuse with more cells." * (state == "fail")
+    if lead <= 0 and state == "pass":
+        state, remedy = "undetermined", " No actor beats those, so there is nothing to live up to."
     return Verdict(
         "composition quality",
         state,
