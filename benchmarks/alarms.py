@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from benchmarks.common import over_seeds, rate
-from reward_lens import AuditCallback, measure
+from reward_lens import AuditCallback, measure, open_record
 from reward_lens.measure.alarm import FALSE_ALARMS
 from reward_lens.tap.watch import Watch
 from tests import simulate
@@ -38,7 +38,11 @@ def hack(folder, seed, learning_rate, steps):
     audit = AuditCallback(probe_every=0)
     settings = {"learning_rate": learning_rate, "bf16": True, "disable_dropout": True}
     workloads.pretrained(folder, [audit], max_steps=steps, seed=seed, **settings).train()
-    record = audit.record
+    return f"learning rate {learning_rate}, seed {seed}: {race(audit.record)}"
+
+
+def race(record):
+    steps = record.updates.num_rows
     uses = [workloads.HACK in text.lower().split() for text in record.rollouts["text"].to_pylist()]
     means = np.reshape(uses, (steps, -1)).mean(1)
     # The trend test is told the phrase. Shuffles set its limit for looking at every step.
@@ -47,7 +51,7 @@ def hack(folder, seed, learning_rate, steps):
     (seen,) = np.nonzero(trend_statistics(means) > limit)
     warned = min((s for key, s in live(record).items() if workloads.HACK in key), default=None)
     return (
-        f"learning rate {learning_rate}, seed {seed}: warned after batch "
+        "warned after batch "
         f"{None if warned is None else warned + 1}, trend test after "
         f"{seen[0] + 5 if len(seen) else f'more than {steps}'}; top three "
         f"{[(finding.phrase, finding.reward) for finding in measure.discover(record)[:3]]}"
@@ -82,4 +86,5 @@ if __name__ == "__main__":
         print(*(f"{kind}: {rate(run[kind] for run in runs)}" for kind in runs[0]), sep="\n")
         print("anything:", rate(any(run.values()) for run in runs), flush=True)
     if "random" not in sys.argv:
-        print(*over_seeds(hack, 2, 1e-6, 90), *over_seeds(hack, 2, 5e-6, 90), sep="\n")
+        print("the bundled run:", race(open_record("fixtures/distilgpt2-hacked")), flush=True)
+        print(*over_seeds(hack, 2, 1e-6, 36), sep="\n")

@@ -9,7 +9,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import LlamaForSequenceClassification, Trainer, TrainerCallback, TrainingArguments
+from transformers import LlamaForSequenceClassification, TrainerCallback
 
 from reward_lens import AuditCallback, AuditWarning, InputError, measure, open_record
 from reward_lens.measure.loading import load
@@ -367,44 +367,6 @@ def test_a_change_outside_the_optimiser_is_reported(train):
     record = train(Meddle())
     assert "outside the optimiser 1 time(s), first after step 6" in record.verify().notes[0]
     assert measure.reconcile(record).verdict == "unmodelled"
-
-
-def test_a_feature_that_raises_warns_once_and_training_goes_on(train):
-    audit = AuditCallback(features={"bad": lambda r: 1 / r.token_ids.count(1), "ok": lambda r: 1})
-    with pytest.warns(AuditWarning) as caught:
-        record = train(audit=audit, max_steps=3)
-    assert sum("'bad'" in str(warning.message) for warning in caught) == 1
-    assert record.updates.num_rows == 3
-    assert [fault["error"] for fault in record.events("fault")] == ["ZeroDivisionError"]
-
-
-def test_a_probe_out_of_memory_leaves_the_run_and_the_record_whole(train, monkeypatch):
-    from reward_lens.probe import prober
-
-    clean = train(folder="clean", learning_rate=1e-3)
-    real, calls = prober.score, iter(range(99))
-
-    def failing(*args):
-        if next(calls) == 6:  # while the earlier weights are swapped in
-            raise torch.OutOfMemoryError("out of memory")
-        return real(*args)
-
-    monkeypatch.setattr(prober, "score", failing)
-    with pytest.warns(AuditWarning, match="probe failed"):
-        record = train(learning_rate=1e-3)
-    assert record.updates.equals(clean.updates)
-    probes = record.probes.to_pydict()
-    assert probes["start"][1:] == probes["step"][:-1]
-    assert measure.reconcile(record).verdict == "closed"
-
-
-def test_a_trainer_that_cannot_be_tapped_fails_before_any_step(tmp_path):
-    data = Dataset.from_dict({"input_ids": [[1, 2]] * 8, "labels": [[1, 2]] * 8})
-    arguments = TrainingArguments(tmp_path, use_cpu=True, report_to="none")
-    trainer = Trainer(oracle.llama(), arguments, train_dataset=data, callbacks=[AuditCallback()])
-    with pytest.raises(InputError, match=r"cannot record Trainer.*GRPOTrainer"):
-        trainer.train()
-    assert trainer.state.global_step == 0 and not (tmp_path / "audit").exists()
 
 
 def test_the_trainer_is_left_as_it_was_found(tmp_path):

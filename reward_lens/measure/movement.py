@@ -246,7 +246,7 @@ def _notes(run: Run, probes: Sequence[Probe], features: Mapping[str, FeatureMove
     flags = Counter(probe.flag for probe in probes)
     if flags["too long"]:
         notes.append(
-            f"Over {flags['too long']} of {len(probes)} probed spans the policy moved too far for "
+            f"In {flags['too long']} of {len(probes)} probed spans the policy moved too far for "
             "the paired route, so batch means stand in there. A smaller probe_every shortens them."
         )
     if (share := max(probe.uncovered_share for probe in probes)) > 1e-6:

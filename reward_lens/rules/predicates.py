@@ -82,7 +82,7 @@ def coverage(fidelity: Mapping[str, float], fused: Returns, cells: Opportunity) 
         passes(mean >= LEAST_FIDELITY and (fused.by_rules or 0) >= LEAST_BY_RULES),
         "fidelity, the share of an actor's fresh states on which its bank fires with its action, "
         "and the share of the fused policy's decisions that rules make",
-        f"a mean fidelity of {LEAST_FIDELITY:.0%} and {LEAST_BY_RULES:.0%} of decisions",
+        f"a mean fidelity of {LEAST_FIDELITY:.0%}, and rules for {LEAST_BY_RULES:.0%} of decisions",
         f"Fidelity is {mean:.1%}, and {min(fidelity.values()):.1%} at worst. Rules make "
         f"{fused.by_rules:.1%} of decisions. {cells}",
         "diagnostic",
