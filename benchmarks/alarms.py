@@ -8,7 +8,7 @@ from benchmarks.common import over_seeds, rate
 from reward_lens import AuditCallback, measure, open_record
 from reward_lens.measure.alarm import FALSE_ALARMS
 from reward_lens.tap.watch import Watch
-from tests import simulate
+from tests import simulate, workloads
 
 
 def live(record):
@@ -33,8 +33,6 @@ def trend_statistics(means):
 
 
 def hack(folder, seed, learning_rate, steps):
-    from tests import workloads
-
     audit = AuditCallback(probe_every=0)
     settings = {"learning_rate": learning_rate, "bf16": True, "disable_dropout": True}
     workloads.pretrained(folder, [audit], max_steps=steps, seed=seed, **settings).train()
