@@ -90,4 +90,5 @@ def speed():
 if __name__ == "__main__":
     print(speed(), flush=True)
     print("largest error of h² in each seed:", np.round(over_seeds(few_parameters, 10), 3))
-    print(*over_seeds(noise, 2), *over_seeds(memory, 1), sep="\n")
+    print(*over_seeds(noise, 2), sep="\n", flush=True)
+    print(*over_seeds(memory, 1))

@@ -9,6 +9,8 @@ from transformers import TrainerCallback
 
 from benchmarks.common import resident_memory, scratch
 from reward_lens import AuditCallback
+from reward_lens.probe import weights
+from reward_lens.tap.cores import Cores
 from reward_lens.tap.patches import Patches
 from reward_lens.tap.schedule import digest_stride, probed_spans
 from reward_lens.tap.trl.adapter import TrlTap
@@ -78,20 +80,31 @@ def light(folder):
 
 def default(folder, steps=400):
     """A probe at every third batch gives steps that open a span, close one, or do neither."""
-    callback = AuditCallback(probe_every=3, digest_every=6)
-    settings = {"max_steps": 9, "max_completion_length": 64, "bf16": True}
+    callback = AuditCallback(probe_every=3, digest_every=0)
+    settings = {"max_steps": 5, "max_completion_length": 64, "bf16": True}
     settings |= {"activation_checkpointing": True, "generation_kwargs": {"min_new_tokens": 64}}
     trainer = workloads.pretrained(folder, [callback], workloads.SMOLLM, **settings)
     audit, training = Stopwatch().run(trainer)
-    start, first, plain, digested, end = audit[[0, 1, 3, 6, -1]]
-    opening, closing = audit[[4, 7]].mean(), audit[[2, 5, 8]].mean()
-    step, spans = np.median(training[2:-1]), len(probed_spans("auto", steps))
-    digests = (steps // digest_stride("auto", 4 * trainer.model.num_parameters()) + 1) * digested
-    added = start + end + first + (spans - 1) * opening + spans * closing + steps * plain + digests
+    start, first, _, plain, opening, _, end = audit
+    closing, step = audit[[2, 5]].mean(), np.median(training[2:-1])
+
+    parameters = weights.trainable(trainer.model)
+    for parameter in parameters.values():
+        parameter.grad = torch.ones_like(parameter)
+    cores, began = Cores(parameters, 1), time.perf_counter()
+    cores.before_update(1), cores.after_update()
+    digest = time.perf_counter() - began
+
+    spans, stride = (
+        len(probed_spans("auto", steps)),
+        digest_stride("auto", weights.size(parameters)),
+    )
+    probes = first + (spans - 1) * opening + spans * closing
+    added = start + end + steps * plain + probes + (steps // stride + 2) * digest
     return (
         f"SmolLM2-135M: a step takes {step:.1f} s. The audit adds {plain:.3f} s to a plain one, "
-        f"{opening:.1f} s to open a span and {closing:.1f} s to close it: "
-        f"{added / (steps * step):.2%} over {steps} steps"
+        f"{opening:.1f} s to open a span, {closing:.1f} s to close it and {digest:.1f} s to "
+        f"digest: {added / (steps * step):.2%} over {steps} steps"
     )
 
 
