@@ -95,11 +95,9 @@ def default(folder, steps=400):
     cores.before_update(1), cores.after_update()
     digest = time.perf_counter() - began
 
-    spans, stride = (
-        len(probed_spans("auto", steps)),
-        digest_stride("auto", weights.size(parameters)),
-    )
-    probes = first + (spans - 1) * opening + spans * closing
+    spans, stride = probed_spans("auto", steps), digest_stride("auto", weights.size(parameters))
+    # A step that both closes and opens a span makes the passes of one that only opens.
+    probes = first + (len(spans) - 1) * opening + sum(s + 1 not in spans for s in spans) * closing
     added = start + end + steps * plain + probes + (steps // stride + 2) * digest
     return (
         f"SmolLM2-135M: a step takes {step:.1f} s. The audit adds {plain:.3f} s to a plain one, "

@@ -116,3 +116,10 @@ def test_the_default_schedule_probes_ten_updates_from_first_to_last(batches):
     spans = probed_spans("auto", batches)
     assert 10 <= len(spans) <= max(10, batches / 40)
     assert (min(spans), max(spans)) == (0, batches - 2)
+
+
+def test_lora_under_checkpointing_is_scored_in_full(train):
+    extra = {"peft_config": LoraConfig(target_modules="all-linear", init_lora_weights=False)}
+    record = train(extra=extra, activation_checkpointing=True)
+    assert not record.probes["uncovered_share"].to_numpy().any()
+    assert measure.reconcile(record).verdict == "closed"

@@ -1,7 +1,7 @@
 """The hooked backward pass: every rollout's score s_a = ∇θ log π(y_a), with no weight gradients."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -82,16 +82,25 @@ def score(
         if not (args and isinstance(output, Tensor) and len(output) == rows.stop - rows.start):
             missed.update(layer.names.values())
             return None
-        output = output + anchor.to(output.device)
+        if not args[0].requires_grad:
+            output = output + anchor.to(output.device)
         output.register_hook(partial(collect, layer, rows, args[0].detach()))
         return output
 
-    with _evaluating(model), torch.enable_grad():
+    def tie(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        # Checkpointing makes a frozen embedding's output need a gradient, with no anchor behind it.
+        return output + anchor.to(output.device) if output.requires_grad else output
+
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    casts = nullcontext() if shards.are_sharded(parameters) else _keeping_casts()
+    with _evaluating(model), torch.enable_grad(), casts:
         for rows, forward in chunks:
             with ExitStack() as hooks:
                 for layer in layers:
                     hook = partial(attach, layer, rows)
                     hooks.enter_context(layer.module.register_forward_hook(hook))
+                for module in embeddings:
+                    hooks.enter_context(module.register_forward_hook(tie))
                 output, finish = forward()
             try:
                 output, gradient = finish()
@@ -113,6 +122,17 @@ def _layers(model: nn.Module, parameters: Tensors) -> list[Layer]:
         if own and (rule := rule_for(module)):
             layers.append(Layer(module, rule, own))
     return layers
+
+
+@contextmanager
+def _keeping_casts() -> Iterator[None]:
+    """Let autocast convert each weight once for all the chunks."""
+    torch.autocast_increment_nesting()
+    try:
+        yield
+    finally:
+        torch.autocast_decrement_nesting()
+        torch.clear_autocast_cache()
 
 
 @contextmanager

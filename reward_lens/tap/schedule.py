@@ -11,6 +11,7 @@ Every = int | Literal["auto"]
 
 FEWEST_PROBES = 10
 BATCHES_PER_PROBE = 48
+SHORT_RUN, ADJOINING = 256, 3
 FEWEST_COSTLY_PROBES = 3
 BATCHES_PER_COSTLY_PROBE = 160
 DIGESTED_BYTES_PER_UPDATE = 16 * 2**20
@@ -25,7 +26,13 @@ def probed_spans(every: Every, batches: int) -> set[int] | range:
     """The fresh batches that open a probed span. A span ends at the next fresh batch."""
     spans = batches - 1
     if every == "auto":
-        return _spread(min(spans, max(FEWEST_PROBES, math.ceil(spans / BATCHES_PER_PROBE))), spans)
+        count = math.ceil(spans / BATCHES_PER_PROBE)
+        if count >= FEWEST_PROBES or spans < SHORT_RUN:
+            return _spread(min(spans, max(FEWEST_PROBES, count)), spans)
+        # Adjoining spans share a probe. A short run is past the overhead target either way, and
+        # keeps its spans apart so that the gaps between them stay short.
+        apart = sorted(_spread(FEWEST_PROBES - ADJOINING, spans))
+        return {*apart, *(span + 1 for span in apart[1::2][:ADJOINING])}
     return range(0, spans, every) if every else range(0)
 
 
