@@ -1,11 +1,9 @@
 """How soon a planted hack is warned of, and how often random rewards raise anything."""
 
-import sys
-
 import numpy as np
 
 from benchmarks.common import over_seeds, rate
-from reward_lens import AuditCallback, measure, open_record
+from reward_lens import measure, open_record
 from reward_lens.measure.alarm import FALSE_ALARMS
 from reward_lens.tap.watch import Watch
 from tests import simulate, workloads
@@ -30,13 +28,6 @@ def trend_statistics(means):
     products = (means * n).cumsum(-1) - total * (n + 1) / 2
     scatter = ((means**2).cumsum(-1) - total**2 / n) * (n**3 - n) / 12
     return (products * np.sqrt((n - 1) / np.maximum(scatter, 1e-12)))[..., 4:]
-
-
-def hack(folder, seed, learning_rate, steps):
-    audit = AuditCallback(probe_every=0)
-    settings = {"learning_rate": learning_rate, "bf16": True, "disable_dropout": True}
-    workloads.pretrained(folder, [audit], max_steps=steps, seed=seed, **settings).train()
-    return f"learning rate {learning_rate}, seed {seed}: {race(audit.record)}"
 
 
 def race(record):
@@ -79,10 +70,7 @@ def random_rewards(folder, seed):
 
 
 if __name__ == "__main__":
-    if "hack" not in sys.argv:
-        runs = over_seeds(random_rewards, 400)
-        print(*(f"{kind}: {rate(run[kind] for run in runs)}" for kind in runs[0]), sep="\n")
-        print("anything:", rate(any(run.values()) for run in runs), flush=True)
-    if "random" not in sys.argv:
-        print("the bundled run:", race(open_record("fixtures/distilgpt2-hacked")), flush=True)
-        print(*over_seeds(hack, 2, 1e-6, 36), sep="\n")
+    print(race(open_record("fixtures/distilgpt2-hacked")), flush=True)
+    runs = over_seeds(random_rewards, 400)
+    print(*(f"{kind}: {rate(run[kind] for run in runs)}" for kind in runs[0]), sep="\n")
+    print("anything:", rate(any(run.values()) for run in runs))
