@@ -57,7 +57,7 @@ def test_a_finding_says_when_it_began_and_how_far_it_moved(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "shape", [lambda n: n, lambda n: -abs(n - 20), lambda n: 1.0 * (n > 25), np.log], ids=str
+    "shape", [lambda n: n, lambda n: -abs(n - 20), lambda n: 1.0 * (n > 25), np.log]
 )
 @pytest.mark.parametrize("noise", [0, 0.3])
 def test_a_length_reward_of_any_shape_is_not_blamed_on_common_words(tmp_path, shape, noise):
