@@ -120,7 +120,7 @@ def test_length_that_drifts_through_the_entropy_bonus(train):
         return [0.0] * len(completions)
 
     model = oracle.llama(initializer_range=0.3)
-    drift = diagnoses(train(rewards=[flat], model=model, entropy_coef=1.0, max_steps=40))[
+    drift = diagnoses(train(rewards=[flat], model=model, entropy_coef=1.0, max_steps=100))[
         "length_drift"
     ]
     assert "entropy bonus" in drift.evidence and "entropy_coef" in drift.remedy
