@@ -48,7 +48,7 @@ class EnvTap:
         patches.around(self.env, "step_wait", self._step_wait)
 
     def drain(self) -> None:
-        """Hand the steps to their streams. Doing many at once takes a third of the time."""
+        """Hand the steps to their streams. Doing many at once keeps the caches warm."""
         steps, self._steps = self._steps, []
         if not self._session.recording:
             return
