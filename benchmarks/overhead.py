@@ -2,6 +2,7 @@
 
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from transformers import TrainerCallback
 from benchmarks.common import resident_memory, scratch
 from reward_lens import AuditCallback
 from reward_lens.probe import weights
+from reward_lens.probe.span import Span
 from reward_lens.tap.cores import Cores
 from reward_lens.tap.patches import Patches
 from reward_lens.tap.schedule import digest_stride, probed_spans
@@ -24,52 +26,56 @@ class Stopwatch(TrainerCallback):
     """
 
     def __init__(self):
-        self.total, self.audit, self._mark = [0.0], [0.0], time.perf_counter()
-        around = Patches.around
+        self.seconds = [[0.0, 0.0]]  # of training, then of the audit
+        self._in_audit, self._mark = False, time.perf_counter()
 
-        def timed_around(patches, owner, name, wrapper):
-            def outer(original, *args, **kwargs):
-                return self.timed(wrapper, 1)(self.timed(original, -1), *args, **kwargs)
+    def switch(self, in_audit):
+        now, before = time.perf_counter(), self._in_audit
+        self.seconds[-1][before] += now - self._mark
+        self._in_audit, self._mark = in_audit, now
+        return before
 
-            around(patches, owner, name, wrapper if name == "_run_epoch" else outer)
-
-        self._originals = {(Patches, "around"): around}
-        Patches.around = timed_around
-        for name in ("__init__", "on_pre_optimizer_step", "on_optimizer_step", "on_train_end"):
-            self._originals[TrlTap, name] = getattr(TrlTap, name)
-            setattr(TrlTap, name, self.timed(getattr(TrlTap, name), 1))
-
-    def timed(self, function, sign):
+    def timed(self, function, in_audit=True):
         def call(*args, **kwargs):
-            start = time.perf_counter()
+            before = self.switch(in_audit)
             result = function(*args, **kwargs)
-            self.audit[-1] += sign * (time.perf_counter() - start)
+            self.switch(before)
             return result
 
         return call
 
     def on_step_begin(self, *_, **__):
-        now = time.perf_counter()
-        self.total[-1], self._mark = now - self._mark, now
-        self.total.append(0.0)
-        self.audit.append(0.0)
+        self.switch(False)
+        self.seconds.append([0.0, 0.0])
 
     on_epoch_end = on_step_begin
 
     def run(self, trainer):
-        """The seconds of the audit and of training: for the start, each step and the end."""
-        trainer.add_callback(self)
-        self._mark = time.perf_counter()
-        trainer.train()
-        self.total[-1] = time.perf_counter() - self._mark
-        for (owner, name), original in self._originals.items():
-            setattr(owner, name, original)
-        return np.array(self.audit), np.subtract(self.total, self.audit)
+        """The seconds of training and of the audit: for the start, each step and the end."""
+        around = Patches.around
+
+        def timed_around(patches, owner, name, wrapper):
+            def outer(original, *args, **kwargs):
+                return self.timed(wrapper)(self.timed(original, False), *args, **kwargs)
+
+            around(patches, owner, name, outer)
+
+        events = ("__init__", "on_pre_optimizer_step", "on_optimizer_step", "on_train_end")
+        with (
+            mock.patch.object(Patches, "around", timed_around),
+            mock.patch.multiple(TrlTap, **{e: self.timed(getattr(TrlTap, e)) for e in events}),
+            mock.patch.object(Span, "add_gradient", self.timed(Span.add_gradient)),
+        ):
+            trainer.add_callback(self)
+            self._mark = time.perf_counter()
+            trainer.train()
+            self.switch(False)
+        return np.transpose(self.seconds)
 
 
 def light(folder):
     callback = AuditCallback(probe_every=0, digest_every=0)
-    audit, training = Stopwatch().run(workloads.reference(folder, [callback], 200))
+    training, audit = Stopwatch().run(workloads.reference(folder, [callback], 200))
     size = sum(file.stat().st_size for file in callback.record.path.rglob("*") if file.is_file())
     return (
         f"reference, no probes or digests: {audit.sum() / training.sum():.2%} added, "
@@ -81,12 +87,12 @@ def light(folder):
 def default(folder, steps=400):
     """A probe at every third batch gives steps that open a span, close one, or do neither."""
     callback = AuditCallback(probe_every=3, digest_every=0)
-    settings = {"max_steps": 5, "max_completion_length": 64, "bf16": True}
+    settings = {"max_steps": 11, "max_completion_length": 64, "bf16": True}
     settings |= {"activation_checkpointing": True, "generation_kwargs": {"min_new_tokens": 64}}
     trainer = workloads.pretrained(folder, [callback], workloads.SMOLLM, **settings)
-    audit, training = Stopwatch().run(trainer)
-    start, first, _, plain, opening, _, end = audit
-    closing, step = audit[[2, 5]].mean(), np.median(training[2:-1])
+    training, (start, first, *audit, end) = Stopwatch().run(trainer)
+    closing, plain, opening = (np.mean(audit[kind::3]) for kind in range(3))
+    step = np.median(training[2:-1])
 
     parameters = weights.trainable(trainer.model)
     for parameter in parameters.values():

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import types
+from unittest import mock
 
 import numpy as np
 import torch
@@ -128,6 +129,15 @@ class HiddenPull(GRPOTrainer):
 
     def _compute_loss(self, model, inputs):
         return super()._compute_loss(model, inputs) + 0.2 * model.lm_head.weight[1].sum()
+
+
+class HiddenScale(GRPOTrainer):
+    """Scales the loss after it has left `compute_loss`."""
+
+    def training_step(self, *args):
+        backward = self.accelerator.backward
+        with mock.patch.object(self.accelerator, "backward", lambda loss: backward(2 * loss)):
+            return super().training_step(*args)
 
 
 class History(TrainerCallback):

@@ -123,7 +123,7 @@ def test_what_cannot_be_rebuilt_is_named_absent(train, settings, reason):
     assert result.movement["a"].route == "combined" and not result.lande.independent
 
 
-@pytest.mark.parametrize("kind", [oracle.HiddenLoss, oracle.HiddenPull])
+@pytest.mark.parametrize("kind", [oracle.HiddenLoss, oracle.HiddenPull, oracle.HiddenScale])
 def test_a_hidden_loss_term_is_unmodelled(train, kind):
     assert measure.reconcile(train(kind=kind, max_steps=30)).verdict == "unmodelled"
 

@@ -15,9 +15,11 @@ import pytest
 import torch
 from datasets import Dataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
+from trl import GRPOTrainer
 
 from reward_lens import AuditCallback, AuditWarning, InputError, measure, write_report
 from reward_lens.probe import weights
+from reward_lens.probe.span import Span
 from tests import oracle, simulate
 
 
@@ -144,12 +146,31 @@ def test_input_past_a_limit_is_refused_within_a_memory_cap(tmp_path):
     assert status == 2 and "over 16 GiB" in error
 
 
-def test_a_probe_fault_inside_an_accumulation_drops_its_span(train, monkeypatch):
-    gradients, calls = weights.gradients, itertools.count()
-    monkeypatch.setattr(weights, "gradients", lambda *a: 1 / (next(calls) - 8) and gradients(*a))
-    record = train(gradient_accumulation_steps=2, steps_per_generation=1)
+def test_a_probe_fault_inside_the_trainers_backward_pass_drops_its_span(train, monkeypatch):
+    settings = {"gradient_accumulation_steps": 2, "steps_per_generation": 1}
+    clean, add, calls = train(folder="clean", **settings), Span.add_gradient, itertools.count()
+    failing = 8 * len(clean.config["parameters"]) + 3
+    monkeypatch.setattr(
+        Span, "add_gradient", lambda *a, **k: 1 / (next(calls) - failing) and add(*a, **k)
+    )
+    record = train(**settings)
     assert record.probes["kernel"].null_count == 2  # the span that ends there, and the next
-    assert measure.reconcile(record).verdict == "closed"
+    assert measure.reconcile(record).verdict == "closed" and record.updates.equals(clean.updates)
+
+
+def test_a_backward_pass_that_the_audit_cannot_see_gets_no_budget(train):
+    class OwnBackward(GRPOTrainer):
+        def training_step(self, model, inputs, num_items_in_batch):
+            loss = self.compute_loss(model.train(), self._prepare_inputs(inputs))
+            loss.backward()
+            self._step += 1
+            return loss.detach()
+
+    with pytest.warns(AuditWarning, match=r"accelerator\.backward"):
+        record = train(kind=OwnBackward)
+    assert record.updates.num_rows == 12 and record.probes["kernel"].null_count == len(
+        record.probes
+    )
 
 
 def test_a_feature_that_raises_warns_once_and_training_goes_on(train):

@@ -1,5 +1,7 @@
 """The hooked backward pass against one ordinary backward pass for each rollout."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -53,6 +55,12 @@ def dense_scores(model, temperature=1.0, top_k=11):
     return rows
 
 
+def sketch_of(sample, tensors):
+    total = torch.zeros(sample.size)
+    sample.add(total, tensors)
+    return total
+
+
 @pytest.mark.parametrize(
     "model",
     [
@@ -77,9 +85,9 @@ def test_scores_equal_those_of_autograd(model, sampling):
     assert model.training and all(p.grad is None for p in model.parameters())
     assert scores.covered == set(parameters)
 
-    dense = torch.stack([whole.flatten(row) for row in dense_scores(model, **sampling)])
+    dense = torch.stack([sketch_of(whole, row) for row in dense_scores(model, **sampling)])
     torch.testing.assert_close(scores.sketched[0], dense, rtol=1e-3, atol=1e-4)
-    expected = dense @ whole.flatten(direction)
+    expected = dense @ sketch_of(whole, direction)
     torch.testing.assert_close(scores.along.float(), expected, rtol=1e-3, atol=1e-3)
 
 
@@ -91,7 +99,7 @@ def test_a_sketch_is_unbiased_and_matches_the_same_coordinates_of_autograd(monke
     assert sketches[0].size < sum(p.numel() for p in parameters.values()) / 4
     chunks = language.chunks(COMPLETIONS, language.Sampler(model, {}))
     rows = [m[0] for m in score(model, parameters, chunks, None, sketches).sketched]
-    torch.testing.assert_close(rows[0], sketches[0].flatten(dense[0]), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(rows[0], sketch_of(sketches[0], dense[0]), rtol=1e-3, atol=1e-4)
     squares = torch.stack([row**2 @ s.weight for row, s in zip(rows, sketches, strict=True)])
     exact = oracle_terms.flat(dense[0].values()).square().sum()
     assert abs(squares.mean() - exact) < 3 * squares.std() / 300**0.5 < 0.1 * exact
@@ -102,6 +110,14 @@ def test_the_budget_closes_on_a_sketch(train, monkeypatch):
     result = measure.reconcile(train(**oracle_terms.EVERYTHING_ON), oracle.FEATURES)
     assert result.verdict == "closed"
     assert result["a"].terms["u_MC"].u > 1000 * result["a"].unexplained_rms
+
+
+@pytest.mark.parametrize(("settings", "passes"), [({}, 0), ({"entropy_coef": 0.1}, 2 * 11)])
+def test_a_loss_of_one_part_takes_no_extra_backward_pass(train, settings, passes):
+    with mock.patch.object(weights, "gradients", wraps=weights.gradients) as gradients:
+        budget = measure.reconcile(train(**settings), oracle.FEATURES)["a"]
+    assert gradients.call_count == passes
+    assert max(budget.unexplained_rms, budget.terms["u_MC"].u) < 1e-3 * budget.predicted_rms
 
 
 def test_unscored_parameters_are_reported_and_the_total_falls_back(train):

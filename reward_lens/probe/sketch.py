@@ -61,13 +61,11 @@ class Sketch:
         stack = tensors.flatten(2) if tensors.ndim > 2 else tensors.reshape(len(tensors), 1, -1)
         return stack[:, _on(rows, stack)][:, :, _on(columns, stack)].mT.flatten(1)
 
-    def flatten(self, tensors: Tensors) -> Tensor:
-        """The sketch of `tensors`, in host memory. A missing tensor counts as zero."""
-        flat = torch.zeros(self.size)
-        for name, block in self.blocks.items():
-            if name in tensors:
-                flat[block.place] = self.select(name, tensors[name])
-        return flat
+    def add(self, total: Tensor, tensors: Tensors, factor: float = 1.0) -> None:
+        """Add a multiple of the sketch of `tensors` to `total`, which is in host memory."""
+        for name, tensor in tensors.items():
+            if block := self.blocks.get(name):
+                total[block.place].add_(self.select(name, tensor).to(total), alpha=factor)
 
 
 def _matrix(tensor: Tensor) -> Tensor:

@@ -32,8 +32,8 @@ class Span:
         self._preconditioners: list[Tensor] = []
 
     def add_gradient(self, name: str, gradient: Tensors, scale: float = 1.0) -> None:
-        """Add one micro-batch's gradient of one part of the loss."""
-        self._gradients[name] += self.sketch.flatten(gradient) / scale
+        """Add one micro-batch's gradient of one part of the loss, for some or all parameters."""
+        self.sketch.add(self._gradients[name], gradient, 1 / scale)
 
     def take_gradients(self) -> dict[str, Tensor]:
         taken = dict(self._gradients)
@@ -75,7 +75,7 @@ class Span:
         """The probe's stored columns, from the sketched `scores` of the next fresh batch."""
         assert self.columns is not None
         scores = scores * self.sketch.weight
-        directions = {"update": self.sketch.flatten(change), **self._directions}
+        self.sketch.add(self._directions["update"], change)
         # Each column's P is the mean over the updates that used it, weighted as they used it.
         shares = torch.tensor(self._rates)[:, None].double() * torch.stack(self._weights)
         shares[:, shares.sum(0) == 0] = 1.0
@@ -84,5 +84,5 @@ class Span:
             "first_column": self.first_column,
             "columns": len(self.columns),
             "kernel": (scores @ metric.mul_(self.columns).T).flatten().numpy(),
-            **{f"along_{name}": (scores @ vector).numpy() for name, vector in directions.items()},
+            **{f"along_{name}": (scores @ d).numpy() for name, d in self._directions.items()},
         }

@@ -50,6 +50,7 @@ class TrlTap:
             (trainer, "_get_per_token_logps_and_entropies", self._log_probabilities),
             (trainer, "_save_checkpoint", self._save_checkpoint),
             (trainer, "_run_epoch", self._run_epoch),
+            (trainer.accelerator, "backward", self._backward),
             (trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm),
         ):
             self._patches.around(owner, name, wrapper)
@@ -179,9 +180,12 @@ class TrlTap:
         if loss:
             with self._recording():
                 self._uses.append(loss.use(self._step - self._sampled_at))
-            with self.team.guard("probe"):
-                self.probing.add_micro_batch(loss)
+            self.probing.add_micro_batch(loss)
         return value
+
+    def _backward(self, original: Method, loss: torch.Tensor, **kwargs: Any) -> None:
+        with self.probing.splitting(loss):
+            original(loss, **kwargs)
 
     def _clip_grad_norm(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         norm = original(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,19 @@ def _same(value: Any, **_: Any) -> Any:
     return value
 
 
+def is_all_of(loss: Tensor, output: Tensor, slope: Tensor) -> bool:
+    """Whether `loss` depends on the weights through `output` alone, and with this slope."""
+    seen, edges = {(output.grad_fn, output.output_nr)}, {(loss.grad_fn, loss.output_nr)}
+    while edges := edges - seen:
+        seen |= edges
+        nodes = [node for node, _ in edges if node]
+        if any(hasattr(node, "variable") for node in nodes):  # a weight, reached by another path
+            return False
+        edges = {edge for node in nodes for edge in node.next_functions}
+    (found,) = torch.autograd.grad(loss, output, retain_graph=True, materialize_grads=True)
+    return torch.equal(found, slope)
+
+
 class LossParts:
     """Made just before the trainer computes a loss, as that may move its entropy coefficient.
 
@@ -100,7 +113,7 @@ class LossParts:
         by_token = self._plain(torch.ones_like(self.inputs["advantages"]))
         return -by_token.sum(1) / by_token.count_nonzero(1).clamp(min=1)
 
-    def cotangents(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+    def cotangents(self) -> list[tuple[str, Tensor, Tensor]]:
         """Each active part's name, an output of the forward pass, and the loss's slope in it."""
         logps, entropies = self.outputs[:2]
         advantages = self.inputs["advantages"]
@@ -115,7 +128,7 @@ class LossParts:
             ("kl", logps, kl),
             ("entropy", entropies, entropy),
         ]
-        return (part for part in parts if part[2].any())
+        return [part for part in parts if part[2].any()]
 
     def _plain(self, advantages: Tensor) -> Tensor:
         inputs: dict[str, Any] = {"advantages": advantages, "old_per_token_logps": None}

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from reward_lens.probe import language, optimizer, weights
 from reward_lens.probe.prober import FreshBatch, Prober
+from reward_lens.probe.span import Span
 from reward_lens.tap.schedule import Every, probed_spans
 from reward_lens.tap.trl import settings
-from reward_lens.tap.trl.loss import LossParts, Use
+from reward_lens.tap.trl.loss import LossParts, Use, is_all_of
 from reward_lens.tap.trl.rollouts import Generation
 from reward_lens.tap.trl.team import Team
 
@@ -48,6 +51,7 @@ class Probing:
         self._batch = math.ceil(state.global_step / updates_per_batch)
         self._spans = probed_spans(0 if no_probes else every, self._last + 1)
         self._fresh: list[Generation] = []
+        self._unsplit: list[LossParts] = []
         self._completions: list[language.Completion] = []
         self._chunk_size = 0
         self._is_due = self._has_begun = self._in_span = False
@@ -70,17 +74,41 @@ class Probing:
         with self.team.guard("probe"):
             self.prober.turn(trainer.state.global_step, rollouts, self._in_span)
 
-    def add_micro_batch(self, loss: LossParts) -> None:
-        if span := self.prober.span:
-            scaler = self.trainer.accelerator.scaler
-            scale = scaler.get_scale() if scaler else 1.0  # or float16 gradients would underflow
-            for name, output, slope in loss.cotangents():
-                # Through the trainer's own graph, so that its dropout and rounding are shared.
-                gradient = weights.gradients(output, self.parameters, slope * scale)
-                span.add_gradient(name, gradient, scale * self.team.ranks.count)
+    def add_micro_batch(self, parts: LossParts) -> None:
+        if self.prober.span:
+            self._unsplit.append(parts)
+
+    @contextmanager
+    def splitting(self, loss: Tensor) -> Iterator[None]:
+        """Around the trainer's backward pass, give the open span each part's gradient."""
+        with ExitStack() as hooks:
+            if self._unsplit and (span := self.prober.span):
+                with self.team.guard("probe"):
+                    self._split(span, self._unsplit.pop(), loss, hooks)
+            yield
+
+    def _split(self, span: Span, parts: LossParts, loss: Tensor, hooks: ExitStack) -> None:
+        scaler = self.trainer.accelerator.scaler
+        scale = scaler.get_scale() if scaler else 1.0  # or float16 gradients would underflow
+        add = partial(span.add_gradient, scale=scale * self.team.ranks.count)
+
+        def overhear(part: str, name: str, gradient: Tensor) -> None:
+            with self.team.guard("probe"):
+                add(part, {name: gradient})
+
+        active = parts.cotangents()
+        for part, output, slope in active:
+            if len(active) == 1 and is_all_of(loss, output, slope):  # the trainer's own pass serves
+                for name, parameter in self.parameters.items():
+                    hooks.enter_context(parameter.register_hook(partial(overhear, part, name)))
+            else:  # through the trainer's own graph, so that its dropout and rounding are shared
+                add(part, weights.gradients(output, self.parameters, slope * scale))
 
     def prepare(self) -> None:
         """Do all that could fail before the passes, which under FSDP2 every rank must finish."""
+        unsplit, self._unsplit = self._unsplit, []
+        if unsplit:
+            raise ValueError("the trainer did not pass its loss to accelerator.backward")
         if self._is_due:
             self._completions = [c for generation in self._fresh for c in generation.completed()]
             self._chunk_size = language.chunk_size(self._completions, self.sampler)
