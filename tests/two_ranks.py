@@ -10,9 +10,10 @@ import torch
 from torch import distributed
 from transformers import AutoModelForCausalLM, TrainerCallback
 from transformers.distributed import DistributedConfig
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from reward_lens import AuditCallback, InputError
-from reward_lens.probe import language, layers, prober, shards, weights
+from reward_lens.probe import layers, prober, shards, weights
 from reward_lens.record import Writer
 from reward_lens.tap.trl.rollouts import RolloutRows
 from tests import oracle
@@ -23,11 +24,18 @@ MORE = {
     "ddp": {"beta": 0.1, "gradient_accumulation_steps": 2, "num_iterations": 2},
     "fsdp": {"save_only_model": True},
 }
+
+
+def in_probe(module, *_):
+    return torch.is_grad_enabled() and not module.training
+
+
 # What fails, on which rank, and from which call on.
 FAULTS = {
-    "layer": (layers.Outer, "along", 1, 40),
-    "logits": (language.Sampler, "logits", 1, 6),
-    "snapshot": (prober.Prober, "prepare", 1, 3),
+    "layer": (layers.Outer, "along", 1, 40),  # inside the probe's backward pass
+    "forward": (LlamaMLP, "forward", 1, 8, in_probe),
+    "first": (LlamaMLP, "forward", 0, 1, in_probe),
+    "snapshot": (prober.Prober, "score", 1, 3),
     "rows": (RolloutRows, "columns", 1, 5),
     "disk": (Writer, "append", 0, 11),
 }
@@ -45,13 +53,14 @@ class WholeWeights(TrainerCallback):
     on_step_end = on_train_begin
 
 
-def failing(owner, name, rank, first):
+def failing(owner, name, rank, first, counts=lambda *_: True):
     original, calls = getattr(owner, name), []
 
     def method(*args, **kwargs):
-        calls.append(None)
-        if distributed.get_rank() == rank and first <= len(calls) < first + 3:
-            raise MemoryError("planted")
+        if counts(*args):
+            calls.append(None)
+            if distributed.get_rank() == rank and first <= len(calls) < first + 3:
+                raise torch.OutOfMemoryError("planted")
         return original(*args, **kwargs)
 
     return mock.patch.object(owner, name, method)

@@ -52,10 +52,7 @@ def score_gram(
     )
     parameters = _trained(model, config)
     sketch = Sketch(scoreable(parameters), rows.num_rows, seed=0)
-    found = score(model, parameters, chunks, sketches=[sketch])
-    if found.error:
-        raise found.error
-    (scores,) = found.sketched
+    (scores,) = score(model, parameters, chunks, sketches=[sketch]).sketched
     for start, stop in pairwise(bounds):
         scores[start:stop] -= scores[start:stop].mean(0)
     scores *= sketch.weight.sqrt()

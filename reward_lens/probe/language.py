@@ -87,7 +87,7 @@ def _forward(
     completions: Sequence[Completion],
     sampler: Sampler,
     autocast: Callable[[], AbstractContextManager[Any]],
-) -> tuple[Tensor, Callable[[], tuple[Tensor, Tensor]]]:
+) -> tuple[Tensor, Tensor]:
     def padded(rows: list[Sequence[int]], side: str, value: int) -> Tensor:
         tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
         return pad_sequence(tensors, True, value, side).to(sampler.model.device)
@@ -104,13 +104,6 @@ def _forward(
             logits_to_keep=length,
             use_cache=False,
         ).logits
-    return raw, partial(_slopes, sampler, raw, ids, attention, written)
-
-
-def _slopes(
-    sampler: Sampler, raw: Tensor, ids: Tensor, attention: Tensor, written: Tensor
-) -> tuple[Tensor, Tensor]:
-    length = written.shape[1]
     raw = raw if raw.shape[1] == length else raw[:, -length:]
     logits = sampler.logits(raw.float(), ids, attention)
     # ∂ log softmax(l)_y / ∂l = onehot(y) − softmax(l)

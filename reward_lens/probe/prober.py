@@ -56,14 +56,11 @@ class Prober:
         self.span = self._closing = None
         self._now = self._change = {}
 
-    def prepare(self) -> None:
-        shards.reshard(self.model)
-        self._now = weights.snapshot(self.parameters)
-        self._change = {name: self._now[name] - old for name, old in self._before.items()}
-
     def score(self, batch: FreshBatch) -> Scored:
-        """Makes every pass before it raises, as a sharded model's passes involve all ranks."""
-        model, parameters, change = self.model, self.parameters, self._change
+        model, parameters = self.model, self.parameters
+        shards.reshard(model)
+        self._now = weights.snapshot(parameters)
+        change = self._change = {name: self._now[name] - old for name, old in self._before.items()}
         direction = shards.Whole(change, parameters) if change else None
         spans = [span for span in (self._closing, None if batch.as_trained else self.span) if span]
         scores = own = at_start = score(
@@ -74,8 +71,6 @@ class Prober:
         if change:
             with weights.swapped(parameters, self._before, self._now):
                 at_start = score(model, parameters, batch.as_sampled, direction)
-        if error := scores.error or own.error or at_start.error:
-            raise error
         return Scored(
             batch.ids,
             scores.along,

@@ -1,8 +1,7 @@
 """The hooked backward pass: every rollout's score s_a = ∇θ log π(y_a), with no weight gradients."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,23 +15,16 @@ from reward_lens.probe.weights import Tensors
 
 
 class Chunk(NamedTuple):
-    """Some rollouts, and a forward pass that gives the raw logits.
-
-    It also gives a function that then finds the processed logits, and ∂ Σ log π / ∂ them.
-    """
+    """Some rollouts, and a forward pass that gives their logits and ∂ Σ log π / ∂ logits."""
 
     rows: slice
-    forward: Callable[[], tuple[Tensor, Callable[[], tuple[Tensor, Tensor]]]]
+    forward: Callable[[], tuple[Tensor, Tensor]]
 
 
-@dataclass
-class Scores:
+class Scores(NamedTuple):
     along: Tensor  # s_a · direction, shape (rollouts,)
     sketched: list[Tensor]  # for each sketch, shape (rollouts, coordinates)
     covered: set[str]  # the parameters whose scores these hold
-    error: Exception | None = (
-        None  # met outside the model's own code. The passes went on regardless.
-    )
 
 
 class Layer(NamedTuple):
@@ -61,21 +53,17 @@ def score(
     anchor = torch.zeros((), requires_grad=True)
 
     def collect(layer: Layer, rows: slice, x: Tensor, g: Tensor) -> None:
-        along = {name: direction[name] for name in layer.names.values()} if direction else {}
-        try:
-            count = rows.stop - rows.start
-            g = g.reshape(count, -1, g.shape[-1])
-            for attribute, part in layer.rule(layer.module, x.reshape(count, g.shape[1], -1), g):
-                if (name := layer.names.get(attribute)) is None:
-                    continue
-                scores.covered.add(name)
-                if along:
-                    scores.along[rows] += part.along(along[name].to(g.device)).cpu()
-                for sketch, matrix in zip(sketches, scores.sketched, strict=True):
-                    block = sketch.blocks[name]
-                    matrix[rows, block.place] += part.sketch(block).cpu()
-        except Exception as error:
-            scores.error = error.with_traceback(None)
+        count = rows.stop - rows.start
+        g = g.reshape(count, -1, g.shape[-1])
+        for attribute, part in layer.rule(layer.module, x.reshape(count, g.shape[1], -1), g):
+            if (name := layer.names.get(attribute)) is None:
+                continue
+            scores.covered.add(name)
+            if direction:
+                scores.along[rows] += part.along(direction[name].to(g.device)).cpu()
+            for sketch, matrix in zip(sketches, scores.sketched, strict=True):
+                block = sketch.blocks[name]
+                matrix[rows, block.place] += part.sketch(block).cpu()
 
     def attach(layer: Layer, rows: slice, _: nn.Module, args: Any, output: Any) -> Any:
         # A layer that sees the rollouts mixed together, as an expert does, cannot tell them apart.
@@ -92,8 +80,8 @@ def score(
         return output + anchor.to(output.device) if output.requires_grad else output
 
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    casts = nullcontext() if shards.are_sharded(parameters) else _keeping_casts()
-    with _evaluating(model), torch.enable_grad(), casts:
+    passes = shards.passing(model) if shards.are_sharded(parameters) else _keeping_casts()
+    with _evaluating(model), torch.enable_grad(), passes:
         for rows, forward in chunks:
             with ExitStack() as hooks:
                 for layer in layers:
@@ -101,17 +89,10 @@ def score(
                     hooks.enter_context(layer.module.register_forward_hook(hook))
                 for module in embeddings:
                     hooks.enter_context(module.register_forward_hook(tie))
-                output, finish = forward()
-            try:
-                output, gradient = finish()
-            except Exception as error:
-                scores.error = error.with_traceback(None)
-                gradient = output.new_zeros(()).expand_as(output)
+                logits, gradient = forward()
             if layers:
-                torch.autograd.grad(output, anchor, gradient, allow_unused=True)
-    shards.reshard(model)
-    scores.covered -= missed
-    return scores
+                torch.autograd.grad(logits, anchor, gradient, allow_unused=True)
+    return scores._replace(covered=scores.covered - missed)
 
 
 def _layers(model: nn.Module, parameters: Tensors) -> list[Layer]:

@@ -1,6 +1,7 @@
 """Weights that FSDP2 spreads over ranks. For ordinary weights all of this does nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,22 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if callable(release := getattr(module, "reshard", None)):
             release()
+
+
+def root(model: nn.Module) -> Any:
+    return next(module for module in model.modules() if hasattr(module, "reshard"))
+
+
+@contextmanager
+def passing(model: nn.Module) -> Iterator[None]:
+    """Leave a sharded model ready to train, even if a pass stops half way."""
+    try:
+        yield
+    except Exception:
+        root(model).reset_iter_state()
+        raise
+    finally:
+        reshard(model)
 
 
 class Whole:

@@ -1,10 +1,31 @@
 """The processes of one run. Only the first writes the record."""
 
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
 
+import torch
 from torch import distributed
+from torch.utils._python_dispatch import TorchDispatchMode
 
 T = TypeVar("T")
+
+
+class _OtherRankError(Exception):
+    pass
+
+
+class _BeforeCollectives(TorchDispatchMode):
+    def __init__(self, check: Callable[[], None]) -> None:
+        super().__init__()
+        self._check = check
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "to_local") for kind in types):
+            return NotImplemented  # a DTensor then makes its own calls, and they come back here
+        if "c10d" in op.namespace and not op.__name__.startswith(("wait", "_wrap")):
+            self._check()
+        return op(*args, **kwargs or {})
 
 
 class Ranks:
@@ -28,3 +49,30 @@ class Ranks:
         if self._group:
             distributed.gather_object(value, values or None, 0, self._group)
         return values
+
+    @contextmanager
+    def lockstep(self, has_collectives: bool) -> Iterator[None]:
+        """For work with collectives of its own, such as a sharded model's passes.
+
+        The ranks check on each other before every one. A rank that fails says so at the next check
+        and raises its error. The others leave the block there, so none waits for it.
+        """
+        try:
+            with _BeforeCollectives(self._check) if has_collectives else nullcontext():
+                yield
+            self._check()
+        except _OtherRankError:
+            pass
+        except Exception:
+            self._any(True)
+            raise
+
+    def _check(self) -> None:
+        if self._any(False):
+            raise _OtherRankError
+
+    def _any(self, flag: bool) -> bool:
+        count = torch.tensor(int(flag))
+        if self._group:
+            distributed.all_reduce(count, group=self._group)
+        return bool(count)

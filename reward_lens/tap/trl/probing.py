@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reward_lens.probe import language, optimizer, weights
+from reward_lens.probe import language, optimizer, shards, weights
 from reward_lens.probe.prober import FreshBatch, Prober
 from reward_lens.probe.span import Span
 from reward_lens.tap.schedule import Every, probed_spans
@@ -105,14 +105,13 @@ class Probing:
                 add(part, weights.gradients(output, self.parameters, slope * scale))
 
     def prepare(self) -> None:
-        """Do all that could fail before the passes, which under FSDP2 every rank must finish."""
+        """Do what must succeed on every rank before any begins its passes."""
         unsplit, self._unsplit = self._unsplit, []
         if unsplit:
             raise ValueError("the trainer did not pass its loss to accelerator.backward")
         if self._is_due:
             self._completions = [c for generation in self._fresh for c in generation.completed()]
             self._chunk_size = language.chunk_size(self._completions, self.sampler)
-            self.prober.prepare()
 
     def probe(self, step: int, has_failed: bool) -> dict[str, Any] | None:
         """Score this update's fresh batch, if a probe is due. Returns its row on the first rank."""
@@ -120,7 +119,8 @@ class Probing:
         self._fresh, self._is_due, self._has_begun = [], False, False
         if is_due:
             size, scored = min(self.team.ranks.share(self._chunk_size)), None
-            with self.team.guard("probe"):
+            is_sharded = shards.are_sharded(self.parameters)
+            with self.team.guard("probe"), self.team.ranks.lockstep(is_sharded):
                 scored = self.prober.score(self._batch_of(fresh, size))
             has_failed = "probe" in self.team.meet(None)[1]
             if not has_failed:

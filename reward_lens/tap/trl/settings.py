@@ -113,6 +113,9 @@ def why_no_probes(trainer: Any, settings: dict[str, Any]) -> str | None:
         trainer.model.active_peft_config.is_prompt_learning
     ):
         return "Prompt tuning cannot be probed. Use LoRA or full fine-tuning."
+    is_sharded = shards.are_sharded(weights.trainable(trainer.model))
+    if is_sharded and not hasattr(shards.root(trainer.model), "reset_iter_state"):
+        return "This torch's FSDP2 cannot recover from a failed probe. Upgrade torch."
     return why_opaque(trainer)
 
 
