@@ -6,6 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces, wrappers
 from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
@@ -133,6 +134,14 @@ def test_repeated_calls_to_learn_leave_no_gap_and_a_loaded_model_does(audit, tmp
     PPO.load(tmp_path / "model", make_vec_env("CartPole-v1")).learn(256, audit)
     result = measure.movement(audit.record)
     assert result["action=0"].route == "batch" and "gaps" in result.notes[0]
+
+
+def test_a_run_that_is_stopped_between_probes_keeps_the_paired_route(audit):
+    stopping = ConvertCallback(lambda seen, _: seen["self"].num_timesteps < 700)
+    A2C("MlpPolicy", "CartPole-v1", seed=0).learn(100_000, [audit, stopping])
+    result = measure.movement(audit.record)
+    assert result["action=0"].route == "paired" and result.stop == result["action=0"].spans[-1].stop
+    assert f"{139 - result.stop} update(s) after step {result.stop} " in result.notes[1]
 
 
 @pytest.mark.parametrize("space", [spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3])], ids=str)

@@ -13,8 +13,8 @@ from reward_lens.importers import cells, inference, roles
 from reward_lens.importers.build import Imported
 from reward_lens.importers.files import Row, read_rows
 from reward_lens.importers.roles import ColumnMap
-from reward_lens.measure.features import progress
 from reward_lens.measure.groups import Groups
+from reward_lens.progress import progress
 
 _NEEDED = {
     "trl": {"step", "prompt", "completion", "advantage"},

@@ -4,15 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
-from tqdm.auto import tqdm
 
+from reward_lens.progress import progress
 from reward_lens.record.rollout import Feature, Rollout, View, each_row, evaluate
 from reward_lens.record.schema import FEATURE, REWARD
-
-
-def progress(items: object, task: str, total: int | None = None) -> tqdm:
-    """A progress bar that appears only on a terminal, and only once the work proves long."""
-    return tqdm(items, desc=task, total=total, delay=2, leave=False, disable=None)
 
 
 def numbers(column: pa.ChunkedArray) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy import signal
+from scipy import linalg
 
 from reward_lens.measure.batch import BatchMeans
 from reward_lens.measure.forces import WARM_UP, Forces
@@ -114,7 +114,9 @@ def _clipped_selection(run: Run, basis: np.ndarray) -> np.ndarray:
 def _momentum(series: np.ndarray, optimizer: Mapping[str, Any]) -> np.ndarray:
     """Pass a series of gradients through the optimiser's first-moment filter."""
     decay = optimizer["momentum"]
-    summed = signal.lfilter([1.0], [1.0, -decay], series, axis=0)
+    # m_t − decay·m_(t−1) = g_t. scipy.signal would add half a second to every command's start.
+    bands = np.outer([1, -decay], np.ones(len(series)))
+    summed = linalg.solve_banded((1, 0), bands, series, check_finite=False)
     if optimizer["name"] in ("Adam", "AdamW"):
         return summed * (1 - decay) / (1 - decay ** np.arange(1, len(series) + 1))[:, None]
     summed *= 1 - (optimizer.get("dampening", 0) if decay else 0)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from reward_lens.measure.curve import Changes
 from reward_lens.measure.groups import Groups
 from reward_lens.measure.run import NEIGHBOURS, Run
 from reward_lens.measure.stats import divide, rms, running_total, window_sum
@@ -44,7 +45,7 @@ class Probe:
         """1 − π_start/π_stop. Its covariance with a feature is the change in its mean."""
         return -np.expm1(-np.maximum(self.log_ratio, -30))
 
-    @property
+    @cached_property
     def flag(self) -> str | None:
         """Why this span's paired estimate is not to be trusted."""
         if self.uncovered_share > MOST_UNCOVERED:
@@ -118,6 +119,9 @@ class PairedSpans:
             self._pool(run, [probes[i] for i in members.tolist()], members, distance[members, None])
         self.dof[distance == 0] = self.own_dof[distance == 0] = np.inf
         self.variance = np.maximum(self.variance, _least_variance(run, probes, first, last))
+
+    def changes(self, feature: int) -> Changes:
+        return Changes(self.starts, self.stops, self.value[:, feature], self.variance[:, feature])
 
     def _pool(self, run: Run, probes: list[Probe], at: np.ndarray, distance: np.ndarray) -> None:
         unit = from_groups([observed_change(run, probe) / probe.distance for probe in probes])

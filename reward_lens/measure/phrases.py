@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from reward_lens.measure.features import progress
 from reward_lens.measure.groups import Groups
+from reward_lens.progress import progress
 
 Phrase = tuple[str, ...]
 

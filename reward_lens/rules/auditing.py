@@ -21,7 +21,7 @@ from reward_lens.rules.lookahead import Lookahead, look_ahead
 from reward_lens.rules.mechanisms import Mechanism
 from reward_lens.rules.policy import FusedPolicy
 from reward_lens.rules.symbolizers import WIDEST_GRID
-from reward_lens.rules.task import Task, random_policy, with_noise
+from reward_lens.rules.task import Task, with_noise
 from reward_lens.rules.traces import Trace, read_trace, record_episodes
 from reward_lens.rules.verdict import Verdict
 
@@ -98,20 +98,20 @@ def audit(
     seeds.require_disjoint({"training": {seed for trace in traces for seed in trace.seeds}})
 
     fusion = Fusion(task, actors, cells)
-    policy, fresh = fusion.policy(), FreshStates(task, actors)
-    evidence = read_trace(policy.evidence, task)
+    fused, fresh = fusion.run(), FreshStates(task, actors)
+    policy, evidence = fused.policy, fused.evidence
     critics = Critics(task, actors, pooled(traces or _explore(task, actors)), backups).report(fresh)
-    own = {actor.name: evaluate(task, actor) for actor in actors}
+    own = {a.name: fused.best if a is fusion.best else evaluate(task, a) for a in actors}
     best = max(own, key=lambda name: own[name].mean.value)
     returns = {
-        FUSED: evaluate(task, policy),
-        f"best on validation ({fusion.best.name})": own[fusion.best.name],
+        FUSED: fused.returns,
+        f"best on validation ({fusion.best.name})": fused.best,
         f"best in hindsight ({best})": own[best],
         "ensemble": evaluate(task, ensemble(actors)),
         "plain distilled tree": evaluate(task, fusion.plain_tree()),
         **_from_training(task, actors, traces, own),
         "FQE-GPI": critics.returns,
-        "random actions": evaluate(task, random_policy(task.actions)),
+        "random actions": fused.random,
     }
 
     every = trained | {"the rules' evidence": policy.evidence}
@@ -126,10 +126,10 @@ def audit(
         predicates.lossless_coding(
             [code_trace(t, policy.symbolizer, 0) for t in traces or [evidence]]
         ),
-        predicates.coverage(fidelity, returns[FUSED], admitted),
+        predicates.coverage(fidelity, fused.returns, admitted),
         predicates.agreement(pairs),
         policy.composition,
-        predicates.value_model(critics, list(own.values()), returns["random actions"]),
+        predicates.value_model(critics, list(own.values()), fused.random),
     ]
     episodes = [episode for played in fresh.episodes for episode in played]
     return RuleAudit(

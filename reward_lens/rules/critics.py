@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import signal
 from torch import nn
 
-from reward_lens.measure.features import progress
+from reward_lens.progress import progress
 from reward_lens.result import Result, bullets
 from reward_lens.rules.actors import Actor, ensemble
 from reward_lens.rules.agreement import FreshStates
@@ -137,7 +136,7 @@ class Critics:
         value = self.values(ends)[np.arange(len(ends)), i, self.actors[i](ends)].reshape(-1, 2)
         # Past a time limit the return is unknown, so the critic's own value there is taken off.
         rest = [DISCOUNT ** len(e.actions) * (not e.terminated) for e in episodes] * value[:, 1]
-        earned = [signal.lfilter([1], [1, -DISCOUNT], e.rewards[::-1])[-1] for e in episodes]
+        earned = [e.rewards @ DISCOUNT ** np.arange(len(e.rewards)) for e in episodes]
         return np.mean(value[:, 0] - rest), np.mean(earned)
 
     def _inputs(self, observations: np.ndarray) -> torch.Tensor:

@@ -6,13 +6,13 @@ import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
 from reward_lens.errors import AuditWarning, InputError
-from reward_lens.measure.features import progress
+from reward_lens.progress import progress
 from reward_lens.rules import learning, seeds
 from reward_lens.rules.actors import Actor, as_actors
 from reward_lens.rules.banks import Bank, admit
@@ -20,8 +20,8 @@ from reward_lens.rules.evaluation import Returns, evaluate
 from reward_lens.rules.policy import FusedPolicy
 from reward_lens.rules.predicates import composition
 from reward_lens.rules.symbolizers import Symbolizer
-from reward_lens.rules.task import Episode, Task, random_policy, states_of
-from reward_lens.rules.traces import record_episodes
+from reward_lens.rules.task import Task, random_policy, states_of
+from reward_lens.rules.traces import Trace, record_episodes
 
 CELLS, MOST_CELLS = 32, 4096
 ROUNDS = 5
@@ -48,10 +48,20 @@ def fuse(
         names: Of the observation's numbers, for `explain`.
     """
     task = Task(env, names)
-    policy = Fusion(task, as_actors(models, task), cells).policy()
+    policy = Fusion(task, as_actors(models, task), cells).run().policy
     if policy.composition.state != "pass":
         warnings.warn(f"\n{policy.composition}", AuditWarning, stacklevel=2)
     return policy
+
+
+class Fused(NamedTuple):
+    """The policy, the evidence that its rules cite, and the returns behind its verdict."""
+
+    policy: FusedPolicy
+    evidence: Trace
+    returns: Returns
+    best: Returns
+    random: Returns
 
 
 class Fusion:
@@ -67,13 +77,15 @@ class Fusion:
         self._standing = (returns - returns.max()) / (returns.max() - floor or 1.0)
         self.best = actors[int(returns.argmax())]
 
-    def policy(self) -> FusedPolicy:
+    def run(self) -> Fused:
         task, actors = self.task, self.actors
         played = [
             task.sample(actor, seeds.block(seeds.EVIDENCE, i), STEPS)
             for i, actor in enumerate(actors)
         ]
-        scored = sorted(self._drafts(), key=lambda pair: -pair[0])
+        scored = sorted(
+            self._drafts(actors, self._standing, is_oblique=True), key=lambda pair: -pair[0]
+        )
         finalists = [draft for _, draft in scored[:FINALISTS]]
         for i, draft in enumerate(finalists, len(actors)):
             played.append(task.sample(draft.act, seeds.block(seeds.EVIDENCE, i), STEPS // 2))
@@ -81,79 +93,61 @@ class Fusion:
         trace = record_episodes(Path(folder), task, played)
         weakref.finalize(trace.record, shutil.rmtree, folder, ignore_errors=True)
 
-        def final(draft: FusedPolicy) -> FusedPolicy:
-            banks = [trace.bank(actor, draft.symbolizer, "greedy", MAJORITY) for actor in actors]
-            return self._voting(draft.symbolizer, banks, draft.weights)
-
+        symbolizers = [draft.symbolizer for draft in finalists]
+        by_actor = [trace.banks(actor, symbolizers, "greedy", MAJORITY) for actor in actors]
+        finals = (
+            self._voting(draft.symbolizer, banks, draft.weights)
+            for draft, *banks in zip(finalists, *by_actor, strict=True)
+        )
         # Rare failures decide between finalists, so they play every validation seed and are
         # ranked by the low end of their intervals.
-        policy = max(
-            map(final, finalists), key=lambda p: evaluate(task, p, seeds.VALIDATION).mean.low
-        )
+        policy = max(finals, key=lambda each: evaluate(task, each, seeds.VALIDATION).mean.low)
         fused, best, random = (
             evaluate(task, each) for each in (policy, self.best, random_policy(task.actions))
         )
         policy.composition = composition(fused, self.best.name, best, random)
         policy.evidence = trace.record
-        return policy
+        return Fused(policy, trace, fused, best, random)
 
     def plain_tree(self) -> FusedPolicy:
         """A comparator: an axis-aligned tree of the same size, distilled from the best actor."""
-        alone = Fusion(self.task, [self.best], self.cells)
-        return max(alone._drafts(is_oblique=False), key=lambda pair: pair[0])[1]
+        drafts = self._drafts([self.best], np.zeros(1), is_oblique=False)
+        return max(drafts, key=lambda pair: pair[0])[1]
 
-    def _drafts(self, is_oblique: bool = True) -> Iterator[tuple[float, FusedPolicy]]:
+    def _drafts(
+        self, actors: Sequence[Actor], standing: np.ndarray, is_oblique: bool
+    ) -> Iterator[tuple[float, FusedPolicy]]:
         """DAgger: each round labels the states that the last round's policy reached."""
-        task, actors = self.task, self.actors
+        task = self.task
         visited = [self._visit(actor, i) for i, actor in enumerate(actors)]
         directions = np.eye(task.width)
         if is_oblique and not task.is_discrete:
             directions = learning.logit_directions(actors, visited)
-        weightings = [special.softmax(self._standing / t) for t in TEMPERATURES]
+        weightings = [special.softmax(standing / t) for t in TEMPERATURES]
+        states, labels = visited[0][:0], np.zeros((len(actors), 0), int)
         for _ in progress(range(ROUNDS), "Learning the symbolizer"):
-            states = np.concatenate(visited)
-            labels = [actor(states) for actor in actors]
-            symbolizer = self._fit(states, labels, directions, weightings[0])
-            cells, nothing = symbolizer(states), np.zeros(len(states))
-            banks = [
-                Bank(
-                    a.name,
-                    symbolizer.hash,
-                    "greedy",
-                    "",
-                    admit(a.name, cells, y, nothing, MAJORITY),
-                )
-                for a, y in zip(actors, labels, strict=True)
-            ]
+            known, states = len(states), np.concatenate(visited)
+            labels = np.hstack([labels, [actor(states[known:]) for actor in actors]])
+            symbolizer: Symbolizer = (
+                learning.fit_lookup(task, actors, states, weightings[0], self.cells)
+                if task.is_discrete
+                else learning.fit_tree(states, labels, weightings[0], directions, self.cells)
+            )
+            cells, banks = symbolizer(states), []
+            for actor, actions in zip(actors, labels, strict=True):
+                rules = admit(actor.name, cells, actions, np.zeros(len(states)), MAJORITY)
+                banks.append(Bank(actor.name, symbolizer.hash, "greedy", "", rules))
             drafts = [self._voting(symbolizer, banks, weights) for weights in weightings]
             distinct = {str(draft.decisions): draft for draft in reversed(drafts)}
             scored = [(self._validate(d).mean.value, d) for d in drafts if d in distinct.values()]
             yield from scored
             visited.append(self._visit(max(scored, key=lambda pair: pair[0])[1].act, len(visited)))
 
-    def _fit(
-        self,
-        states: np.ndarray,
-        labels: list[np.ndarray],
-        directions: np.ndarray,
-        weights: np.ndarray,
-    ) -> Symbolizer:
-        if self.task.is_discrete:
-            return learning.fit_lookup(self.task, self.actors, states, weights, self.cells)
-        # Half of the say is shared equally, so that a poor actor's bank is faithful too.
-        say = np.sqrt(weights + 1 / len(weights))
-        onehot = np.eye(self.task.actions, dtype=np.float32)
-        targets = np.hstack([onehot[y] * share for y, share in zip(labels, say, strict=True)])
-        return learning.fit_tree(states, targets, directions, self.cells)
-
     def _voting(self, symbolizer: Symbolizer, banks: Sequence[Bank], weights: Any) -> FusedPolicy:
         return FusedPolicy(symbolizer, banks, self.task.names, "vote", weights, self.best)
 
     def _visit(self, policy: Any, block: int) -> np.ndarray:
-        episodes: list[Episode] = self.task.sample(
-            policy, seeds.block(seeds.LEARNING, block), STEPS
-        )
-        return states_of(episodes)
+        return states_of(self.task.sample(policy, seeds.block(seeds.LEARNING, block), STEPS))
 
     def _validate(self, policy: Any) -> Returns:
         return evaluate(self.task, policy, seeds.VALIDATION[:FIRST_VALIDATION])

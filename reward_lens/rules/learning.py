@@ -30,13 +30,18 @@ def logit_directions(actors: Sequence[Actor], visited: Sequence[np.ndarray]) -> 
     return np.array([*np.eye(width), *([_rounded(w, 3) for w in fit] for fit in common)])
 
 
-def fit_tree(states: np.ndarray, targets: np.ndarray, directions: np.ndarray, cells: int) -> Tree:
-    """Split by the Gini impurity of `targets`: each actor's action, one-hot and weighted.
+def fit_tree(
+    states: np.ndarray, labels: np.ndarray, weights: np.ndarray, directions: np.ndarray, cells: int
+) -> Tree:
+    """Split by the weighted Gini impurity of the actors' actions, `labels`, with a row for each.
 
     The numbers are rounded, so that a printed condition is exactly the one that is applied.
     """
     if cells < 2:
         return Tree(frozen(directions[:1].tolist()), ())
+    # Half of the say is shared equally, so that a poor actor's bank is faithful too.
+    say, onehot = np.sqrt(weights + 1 / len(weights)), np.eye(labels.max() + 1, dtype=np.float32)
+    targets = np.hstack([onehot[row] * share for row, share in zip(labels, say, strict=True)])
     fitted = DecisionTreeRegressor(max_leaf_nodes=cells, min_samples_leaf=20, random_state=0)
     tree = fitted.fit(states @ directions.T, targets).tree_
     is_split = tree.children_left >= 0

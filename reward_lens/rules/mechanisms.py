@@ -8,7 +8,6 @@ from reward_lens.errors import InputError
 from reward_lens.record import Record
 from reward_lens.result import Result, bullets
 from reward_lens.rules.actors import Actor
-from reward_lens.rules.banks import admit
 from reward_lens.rules.policy import FusedPolicy
 from reward_lens.rules.replay import replay
 from reward_lens.rules.traces import Trace
@@ -58,11 +57,8 @@ def check_provenance(
         if trace is None or actor is None:
             unresolved += len(bank.rules)
             continue
-        cells, actions = policy.symbolizer(trace.observations), trace.labelled(bank.labels, actor)
-        recounted = admit(
-            bank.source, cells, actions, trace.rewards, 0, (trace.entry, trace.hashes)
-        )
-        unresolved += len(set(bank.rules) - set(recounted))
+        recounted = trace.bank(actor, policy.symbolizer, bank.labels, least_confidence=0)
+        unresolved += len(set(bank.rules) - set(recounted.rules))
     count = len(policy.rules)
     evidence = f"{count - unresolved:,} of {count:,} rules resolve to the ledger entries they cite."
     return Mechanism("provenance", not unresolved, evidence)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from reward_lens.errors import InputError
-from reward_lens.measure.features import progress
+from reward_lens.progress import progress
 from reward_lens.record import Record, RecordLike, open_record
 from reward_lens.record.spaces import Layout, State, describe, generator_state
 from reward_lens.record.transition import matrix

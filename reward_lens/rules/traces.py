@@ -1,6 +1,6 @@
 """Verified transitions as arrays, from a training record or from episodes recorded here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,10 +36,6 @@ class Trace:
     hashes: tuple[str, ...]
     seeds: frozenset[int]
 
-    def labelled(self, labels: Labels, actor: Actor) -> np.ndarray:
-        require_choice("labels", labels, ("sampled", "greedy"))
-        return self.actions if labels == "sampled" else actor(self.observations)
-
     def bank(
         self,
         actor: Actor,
@@ -47,11 +43,18 @@ class Trace:
         labels: Labels = "sampled",
         least_confidence: float = LEAST_CONFIDENCE,
     ) -> Bank:
+        return next(self.banks(actor, [symbolizer], labels, least_confidence))
+
+    def banks(
+        self, actor: Actor, symbolizers: Sequence[Symbolizer], labels: Labels, least: float
+    ) -> Iterator[Bank]:
         """Sampled labels are the executed actions. Greedy ones are the final actor's argmax."""
-        cells, actions = symbolizer(self.observations), self.labelled(labels, actor)
-        entries = self.entry, self.hashes
-        rules = admit(actor.name, cells, actions, self.rewards, least_confidence, entries)
-        return Bank(actor.name, symbolizer.hash, labels, self.record.head, rules)
+        require_choice("labels", labels, ("sampled", "greedy"))
+        actions = self.actions if labels == "sampled" else actor(self.observations)
+        for symbolizer in symbolizers:
+            cells, entries = symbolizer(self.observations), (self.entry, self.hashes)
+            rules = admit(actor.name, cells, actions, self.rewards, least, entries)
+            yield Bank(actor.name, symbolizer.hash, labels, self.record.head, rules)
 
     def episode_returns(self) -> np.ndarray:
         """Of the episodes that finished."""

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from threadpoolctl import threadpool_limits
 
 from reward_lens.errors import InputError
-from reward_lens.measure.features import progress
+from reward_lens.progress import progress
 from reward_lens.record.writer import is_free
 from reward_lens.result import Result, plain, table
 from reward_lens.rules.critics import BACKUPS

@@ -57,9 +57,9 @@ class AuditWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def watch(self, optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
         """Record each step of `optimizer`. `model` holds its parameters and gives their names."""
-        name = f"optimizer_{len(self._recorder.hooks)}"
-        named = dict(model.named_parameters())
-        self._recorder.watch(name, optimizer, named, lambda _: self._recorder.settle())
+        recorder, named = self._recorder, dict(model.named_parameters())
+        name = f"optimizer_{len(recorder.hooks)}"
+        recorder.watch(name, optimizer, named, lambda _: recorder.settle())
 
     def add_advantages(self, advantages: Any) -> None:
         """Give the advantages of the latest transitions, in order, before the optimiser steps."""

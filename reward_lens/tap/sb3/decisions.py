@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.utils import obs_as_tensor
 
-from reward_lens.record.spaces import MOST_VALUES
+from reward_lens.record.spaces import MOST_VALUES, describe
 from reward_lens.tap.sb3 import settings
 
 MOST_A_BATCH, ONE_IN = 8, 256
@@ -17,7 +17,7 @@ MOST_A_BATCH, ONE_IN = 8, 256
 def sampled(model: Any, step: int) -> Iterator[dict[str, Any]]:
     """Some of the rollout buffer's decisions, as the policy made them. Images are too large."""
     buffer = model.rollout_buffer
-    if settings.is_known(model) and _width(model) <= MOST_VALUES:
+    if settings.is_known(model) and len(_flat(model._last_obs, 0)) <= MOST_VALUES:
         for time in range(0, buffer.buffer_size, ONE_IN)[:MOST_A_BATCH]:
             seen = _flat(buffer.observations, (time, 0))
             yield _row(step, seen, buffer.actions[time, 0], buffer.log_probs[time, 0])
@@ -34,12 +34,11 @@ def rescored(model: Any, step: int) -> Iterator[dict[str, Any]]:
 
 
 def log_probabilities(model: Any, inputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    space, policy = model.observation_space, model.policy
-    parts = getattr(space, "spaces", {None: space})
-    columns = np.split(inputs, np.cumsum([math.prod(p.shape) for p in parts.values()])[:-1], 1)
+    parts, policy = describe(model.observation_space), model.policy
+    columns = np.split(inputs, np.cumsum([math.prod(part["shape"]) for part in parts])[:-1], 1)
     seen = {
-        key: values.reshape(-1, *part.shape).copy()
-        for (key, part), values in zip(parts.items(), columns, strict=True)
+        part["key"]: values.reshape(-1, *part["shape"]).copy()
+        for part, values in zip(parts, columns, strict=True)
     }
     taken = (
         torch.tensor(actions, device=policy.device).float().reshape(-1, *model.action_space.shape)
@@ -52,11 +51,6 @@ def log_probabilities(model: Any, inputs: np.ndarray, actions: np.ndarray) -> np
             return policy.get_distribution(tensors).log_prob(taken).cpu().numpy()
     finally:
         policy.set_training_mode(was_training)
-
-
-def _width(model: Any) -> int:
-    space = model.observation_space
-    return sum(math.prod(p.shape) for p in getattr(space, "spaces", {None: space}).values())
 
 
 def _flat(observations: Any, index: Any) -> np.ndarray:
