@@ -1,5 +1,11 @@
-"""What the default callback costs PPO in time, memory and disk, and how fast replay runs."""
+"""What the default callback costs PPO in time, memory and disk, and how fast replay runs.
 
+Name parts to run only those: time_added, space.
+"""
+
+import itertools
+import os
+import sys
 import time
 import tracemalloc
 
@@ -12,20 +18,25 @@ from benchmarks.common import scratch, side_by_side
 from reward_lens import AuditCallback, replay
 
 
-def overhead(folder, algorithm, steps, seed):
+def overhead(audit, algorithm, steps, seed):
+    """The two runs take turns about every tenth of a second, as the machine's speed drifts."""
+
     def job(callback):
         def run(switch):
-            class TakingTurns(algorithm):
-                def train(self, *args, **kwargs):
-                    super().train(*args, **kwargs)
-                    if self.num_timesteps % 1024 < 5:
-                        switch()
+            model, work = algorithm("MlpPolicy", "CartPole-v1", seed=seed), itertools.count()
 
-            TakingTurns("MlpPolicy", "CartPole-v1", seed=seed).learn(steps, callback)
+            def tick(*_):
+                if next(work) % 128 == 0:
+                    switch()
+
+            model.policy.optimizer.register_step_post_hook(tick)
+            actor = model.q_net if algorithm is DQN else model.policy
+            actor.register_forward_hook(tick)
+            model.learn(steps, callback)
 
         return run
 
-    plain, audited = side_by_side(job(None), job(AuditCallback(folder)))
+    plain, audited = side_by_side(job(None), job(audit))
     return audited / plain - 1
 
 
@@ -64,16 +75,27 @@ def memory(folder):
     return np.round(heap[9::10], 2)
 
 
+def time_added(folder):
+    overhead(AuditCallback(folder / "warm-up"), PPO, 2048, 0)
+    for algorithm, steps in ((PPO, 50_000), (A2C, 30_000), (DQN, 30_000)):
+        audits = [AuditCallback(folder / f"{algorithm.__name__}-{seed}") for seed in range(3)]
+        added = [overhead(audit, algorithm, steps, i) for i, audit in enumerate([*audits, None])]
+        yield "{}: {:+.1%}, {:+.1%}, {:+.1%}; with no callback {:+.1%}".format(
+            algorithm.__name__, *added
+        )
+
+
+def space(folder):
+    yield from (size_and_replay(folder / name, name) for name in ("CartPole-v1", "Acrobot-v1"))
+    yield f"heap after each quarter, MB: {memory(folder / 'memory')}"
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    with scratch() as folder:
-        overhead(folder / "warm-up", PPO, 2048, 0)
-        lines = [
-            f"{algorithm.__name__}: {overhead(folder / f'{i}', algorithm, steps, i):+.1%}"
-            for i, (algorithm, steps) in enumerate(
-                [(PPO, 50_000)] * 3 + [(A2C, 30_000), (DQN, 30_000)]
-            )
-        ]
-        lines += [size_and_replay(folder / name, name) for name in ("CartPole-v1", "Acrobot-v1")]
-        lines += [f"heap after each quarter, MB: {memory(folder / 'memory')}"]
-    print(*lines, sep="\n")
+    os.sched_setaffinity(
+        0, {min(os.sched_getaffinity(0))}
+    )  # cores differ in speed by a few percent
+    for part in sys.argv[1:] or ("time_added", "space"):
+        with scratch() as folder:
+            for line in globals()[part](folder):
+                print(line, file=sys.__stdout__, flush=True)
