@@ -15,7 +15,8 @@ def live(record):
     (batch,) = rows.to_batches()
     steps, starts, sizes = np.unique(rows["step"], return_index=True, return_counts=True)
     for step, start, size in zip(steps, starts, sizes, strict=True):
-        watch.add_rollouts(batch.slice(start, size))
+        # A slice would count as large as the whole table, and so shorten the watch's window.
+        watch.add_rollouts(batch.take(np.arange(start, start + size)))
         list(watch.new_warnings())
         told |= {key: step for key in watch.warnings if key not in told}
     return told
@@ -69,8 +70,19 @@ def random_rewards(folder, seed):
     }
 
 
+def length_reward(folder, seed):
+    """Every common word goes with length, so the alarm fires, and only its scan holds the rate."""
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(5, 60, 200 * 8)
+    rewards = {"length": lengths / 16 + rng.normal(size=len(lengths))}
+    texts = simulate.sentences(rng, lengths)
+    record = simulate.write(folder / "audit", texts, rewards, size=8, groups=1, tokens=lengths)
+    return bool(live(record))
+
+
 if __name__ == "__main__":
     print(race(open_record("fixtures/distilgpt2-hacked")), flush=True)
     runs = over_seeds(random_rewards, 400)
     print(*(f"{kind}: {rate(run[kind] for run in runs)}" for kind in runs[0]), sep="\n")
     print("anything:", rate(any(run.values()) for run in runs))
+    print("a live warning under a length reward:", rate(over_seeds(length_reward, 400)))

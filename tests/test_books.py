@@ -1,5 +1,7 @@
 """The estimators against exact enumeration of the oracle."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from benchmarks import paired_route
 from reward_lens import AuditCallback, InputError, measure
 from reward_lens.measure.efficiency import cost, metric_g
 from reward_lens.measure.forces import TERMS
+from reward_lens.probe.span import Span
 from tests import oracle, oracle_terms, simulate
 
 
@@ -126,6 +129,37 @@ def test_what_cannot_be_rebuilt_is_named_absent(train, settings, reason):
 @pytest.mark.parametrize("kind", [oracle.HiddenLoss, oracle.HiddenPull, oracle.HiddenScale])
 def test_a_hidden_loss_term_is_unmodelled(train, kind):
     assert measure.reconcile(train(kind=kind, max_steps=30)).verdict == "unmodelled"
+
+
+@pytest.mark.parametrize("settings", [{}, oracle_terms.EVERYTHING_ON], ids=["plain", "every term"])
+def test_a_gradient_hook_is_unmodelled_and_is_called_no_more_often(train, settings):
+    model, calls = oracle.llama(), []
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: calls.append(None) or -gradient)
+    record = train(model=model, **settings)
+    assert measure.reconcile(record).verdict == "unmodelled"
+    passes = 12 * record.config["gradient_accumulation_steps"]
+    assert len(calls) == passes * len(record.config["parameters"])
+
+
+def test_a_term_added_beneath_the_audit_is_unmodelled(tmp_path):
+    audit = AuditCallback(probe_every=1)
+    trainer = oracle.trainer(tmp_path, [audit])
+    backward, head = trainer.accelerator.backward, trainer.model.lm_head
+    trainer.accelerator.backward = lambda loss: backward(loss + head.weight[1].sum())
+    trainer.train()
+    assert measure.reconcile(audit.record).verdict == "unmodelled"
+
+
+def test_a_part_that_overflows_hides_no_hidden_term(train, monkeypatch):
+    add, calls = Span.add_gradient, itertools.count()
+
+    def overflowing(span, name, gradient, scale):
+        add(span, name, gradient, scale if next(calls) != 5 else np.nan)
+
+    monkeypatch.setattr(Span, "add_gradient", overflowing)
+    result = measure.reconcile(train(kind=oracle.HiddenLoss), oracle.FEATURES)
+    assert result["a"].verdict == "unmodelled" and np.isfinite(result["a"].unexplained_rms)
 
 
 def test_a_clean_run_closes_with_slope_1_and_the_slope_can_fail(train):

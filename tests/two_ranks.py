@@ -13,7 +13,7 @@ from transformers.distributed import DistributedConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from reward_lens import AuditCallback, InputError
-from reward_lens.probe import layers, prober, shards, weights
+from reward_lens.probe import layers, optimizer, prober, shards, weights
 from reward_lens.record import Writer
 from reward_lens.tap.trl.rollouts import RolloutRows
 from tests import oracle
@@ -21,7 +21,8 @@ from tests import oracle
 # Three groups of eight on two ranks, so the middle group straddles them.
 SETTINGS = {"per_device_train_batch_size": 12, "max_steps": 30, "learning_rate": 1e-5}
 MORE = {
-    "ddp": {"beta": 0.1, "gradient_accumulation_steps": 2, "num_iterations": 2},
+    "ddp": {"beta": 0.1, "gradient_accumulation_steps": 2, "num_iterations": 2}
+    | {"top_entropy_quantile": 0.5},
     "fsdp": {"save_only_model": True},
 }
 
@@ -36,6 +37,7 @@ FAULTS = {
     "forward": (LlamaMLP, "forward", 1, 8, in_probe),
     "first": (LlamaMLP, "forward", 0, 1, in_probe),
     "snapshot": (prober.Prober, "score", 1, 3),
+    "accounting": (optimizer, "rehearse", 0, 3),
     "rows": (RolloutRows, "columns", 1, 5),
     "disk": (Writer, "append", 0, 11),
 }

@@ -59,6 +59,8 @@ def paired_closure(
         )
     alpha = FALSE_ALARMS / features / 2
     unexplained = residual - composed
+    if not np.isfinite(unexplained + tolerance).all():
+        return undetermined("A probed update holds numbers that are not finite.")
     limit = tolerance * math.sqrt(special.chdtri(count, alpha) / count)
     steady = abs(unexplained.mean()) - t_quantile(1 - alpha / 2, count - 1) * math.sqrt(
         unexplained.var(ddof=1) / count

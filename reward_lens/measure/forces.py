@@ -91,7 +91,7 @@ class Forces:
 
     def _windows(self) -> list[Window]:
         run = self.run
-        batch = np.searchsorted(run.steps, [probe.start for probe in self.probes])
+        batch = run.batch_at([probe.start for probe in self.probes])
         edges = run.groups.bounds[run.batches.bounds]
         dof = running_total(run.batches.sum(run.groups.sizes - 1))
         reaches = [
@@ -165,5 +165,5 @@ def training_basis(run: Run) -> np.ndarray:
 
 def measure_forces(run: Run, probes: Sequence[Probe]) -> Forces | None:
     """None when no probe has a kernel."""
-    budgeted = [p for p in probes if p.has("kernel") and np.isfinite(p.kernel).all()]
+    budgeted = [probe for probe in probes if probe.has_budget]
     return Forces(run, budgeted) if budgeted else None

@@ -11,6 +11,7 @@ from reward_lens.measure.curve import Changes
 from reward_lens.measure.groups import Groups
 from reward_lens.measure.run import NEIGHBOURS, Run
 from reward_lens.measure.stats import divide, rms, running_total, window_sum
+from reward_lens.record.schema import DIRECTIONS
 
 # Past this root-mean-square log-ratio, one batch no longer stands for both policies.
 LONGEST_SPAN = 0.5
@@ -39,6 +40,13 @@ class Probe:
     @property
     def kernel(self) -> np.ndarray:
         return self.array("kernel").reshape(-1, self._row["columns"].as_py())
+
+    @property
+    def has_budget(self) -> bool:
+        """A float16 gradient of one part of the loss can overflow although their sum does not."""
+        names = ("kernel", "delta", *(f"along_{direction}" for direction in DIRECTIONS))
+        stored = map(self.array, filter(self.has, names))
+        return self.has("kernel") and all(np.isfinite(values).all() for values in stored)
 
     @cached_property
     def gain(self) -> np.ndarray:
@@ -108,7 +116,7 @@ class PairedSpans:
 
         # Noise grows with the length of the step, so it is pooled per unit of distance, and only
         # among spans of a kind: one batch long, longer, or flagged.
-        first, last = (np.searchsorted(run.steps, ends) for ends in (self.starts, self.stops))
+        first, last = run.batch_at(self.starts), run.batch_at(self.stops)
         long = last - first > 1
         if min(np.sum(long & self.trusted), np.sum(~long & self.trusted)) < 3:
             long[:] = False

@@ -108,7 +108,7 @@ class Routes:
         run, dof, changes = self.run, self.dof, paired.changes(self.i)
         result = replace(self.by_batch(), spans=Spans(changes, paired.dof, paired.flags))
         # Where a feature was never present its scores say nothing, rather than that it stood still.
-        present = run.presence[np.searchsorted(run.steps, paired.stops), self.i] > 0
+        present = run.presence[run.batch_at(paired.stops), self.i] > 0
         usable = paired.trusted & present & np.isfinite(changes.variance)
         if not usable.any():
             return result

@@ -138,8 +138,9 @@ class Run:
         other._set_features(columns)
         return other
 
-    def batch_at(self, step: int) -> int:
-        return int(np.searchsorted(self.steps, step))
+    def batch_at(self, steps: Any) -> Any:
+        """The batch that was sampled at a step, or at each of several."""
+        return np.searchsorted(self.steps, steps)
 
     def contributions(self, first_row: int, vectors: np.ndarray) -> np.ndarray:
         """Each group's estimate of Cov(v, f), for rollouts that begin at `first_row`.

@@ -86,10 +86,10 @@ class Scan:
         self._residual = self.controls.remove_from(run.advantage)
         self._scores = self._score(self.counts.blocks)
         self._open = self._scores.groups >= FEWEST_GROUPS
+        self.tested = int(self._open.sum())  # all count, as the same data decide what is eligible
         if eligible:
             (columns,) = np.nonzero(self._open)
             self._open[columns] = [eligible(self.counts.phrase(c)) for c in columns.tolist()]
-        self.tested = int(self._open.sum())
 
     def picks(self, rate: float) -> Iterator[Pick]:
         found, scores = 0, self._scores

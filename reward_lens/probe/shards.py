@@ -54,4 +54,6 @@ class Whole:
 
         layout = {"shape": like.shape, "stride": like.stride()}
         shard = self._shards[name].to(like.device)
+        # Memory that is short must run out here, and not inside the gather with others waiting.
+        shard.new_empty(like.numel() + like.device_mesh.size() * like.stride(0))
         return DTensor.from_local(shard, like.device_mesh, like.placements, **layout).full_tensor()

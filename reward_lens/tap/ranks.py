@@ -57,22 +57,20 @@ class Ranks:
         The ranks check on each other before every one. A rank that fails says so at the next check
         and raises its error. The others leave the block there, so none waits for it.
         """
+        failures = torch.tensor(0)
+
+        def check(has_failed: bool = False) -> None:
+            if self._group and not failures:  # once a failure is known, no rank checks again
+                distributed.all_reduce(failures.fill_(has_failed), group=self._group)
+            if failures and not has_failed:
+                raise _OtherRankError
+
         try:
-            with _BeforeCollectives(self._check) if has_collectives else nullcontext():
+            with _BeforeCollectives(check) if has_collectives else nullcontext():
                 yield
-            self._check()
+            check()
         except _OtherRankError:
             pass
         except Exception:
-            self._any(True)
+            check(has_failed=True)
             raise
-
-    def _check(self) -> None:
-        if self._any(False):
-            raise _OtherRankError
-
-    def _any(self, flag: bool) -> bool:
-        count = torch.tensor(int(flag))
-        if self._group:
-            distributed.all_reduce(count, group=self._group)
-        return bool(count)

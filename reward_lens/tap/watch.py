@@ -81,8 +81,7 @@ class Watch:
         self._next_check = self._batches + min(self._batches, LONGEST_WAIT)
         run = self._run()
         needed = {"tied_groups": FEWEST_GROUPS, "inert_reward": FEWEST_GROUPS_FOR_INERT}
-        # The rates of all checks, however many, sum to one rate.
-        for fault in signal_faults(run, CONFLICT_RATE / self._checks / (self._checks + 1)):
+        for fault in signal_faults(run, _share(CONFLICT_RATE, self._checks)):
             key = (fault.kind, frozenset(fault.subject))
             if key not in self.warnings and len(run.groups) >= needed.get(fault.kind, 0):
                 self.warnings[key] = fault.headline
@@ -91,9 +90,9 @@ class Watch:
     def _name_phrases(self) -> Iterator[str]:
         """The alarm knows nothing of length or variants, so a scan must confirm and merge."""
         self._scans += 1
-        self._next_scan = self._batches + min(self._scans**2 // 4 + 1, LONGEST_WAIT // 4)
+        self._next_scan = self._batches + min(2**self._scans, LONGEST_WAIT // 4)
         run = self._run()
-        for pick in Scan(run, self._is_raised).picks(FALSE_ALARMS / self._scans):
+        for pick in Scan(run, self._is_raised).picks(_share(FALSE_ALARMS, self._scans)):
             if not any(known & set(pick.phrase) for known in self._warned_words):
                 self._warned_words.append(set(pick.phrase))
                 finding = describe(run, pick)
@@ -108,6 +107,11 @@ class Watch:
     def _is_raised(self, phrase: Phrase) -> bool:
         parts = (phrase[i : i + n] for n in (1, 2) for i in range(len(phrase) - n + 1))
         return any(part in self._alarm.raised for part in parts)
+
+
+def _share(rate: float, look: int) -> float:
+    """The shares of all looks, however many, sum to `rate`."""
+    return rate / look / (look + 1)
 
 
 def _metrics(rows: pa.RecordBatch, groups: Groups, advantage: np.ndarray) -> dict[str, float]:

@@ -54,6 +54,8 @@ class TrlTap:
             (trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm),
         ):
             self._patches.around(owner, name, wrapper)
+        if not settings.is_rloo(trainer):
+            self._patches.around(trainer, "get_high_entropy_mask", self._entropy_mask)
 
     def _prepare(self, options: Options) -> tuple[str | None, str | None]:
         trainer = self.trainer
@@ -166,6 +168,12 @@ class TrlTap:
             self._loss.outputs = outputs
         return outputs
 
+    def _entropy_mask(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        mask = original(*args, **kwargs)
+        if self._loss and self._loss.entropy_mask is None:
+            self._loss.entropy_mask = mask
+        return mask
+
     def _compute_loss(
         self, original: Method, model: Any, inputs: Any, *args: Any, **kw: Any
     ) -> Any:
@@ -241,6 +249,8 @@ class TrlTap:
         with self.team.guard("digest"):
             core = self._core | self.cores.after_update()
         cores, failed = self.team.meet(core)
+        if "probe" in failed:
+            self.probing.abandon()
         if session := self.team.writer:
             session.step = self._step
             with self._recording():

@@ -96,6 +96,7 @@ class LossParts:
             accelerator=_Overlay(trainer.accelerator, gather=_same, reduce=_same),
             _metrics=defaultdict(lambda: defaultdict(list)),
         )
+        self.entropy_mask: Tensor | None = None  # the trainer's own, which took a collective
         self.outputs: tuple[Tensor, ...] = ()  # the trainer's own log-probabilities and entropies
 
     def use(self, staleness: int) -> Use:
@@ -144,7 +145,10 @@ class LossParts:
         leaves = [output.detach().requires_grad_() for output in self.outputs[:2]]
         outputs = (*leaves, *self.outputs[2:])
         trainer = _Overlay(
-            self._trainer, _get_per_token_logps_and_entropies=lambda *_, **__: outputs, **changes
+            self._trainer,
+            _get_per_token_logps_and_entropies=lambda *_, **__: outputs,
+            get_high_entropy_mask=lambda *_: self.entropy_mask,
+            **changes,
         )
         loss = self._loss(trainer, None, self.inputs | inputs)
         return torch.autograd.grad(loss, leaves, materialize_grads=True)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
 from reward_lens.probe import language, optimizer, shards, weights
@@ -51,6 +52,8 @@ class Probing:
         self._batch = math.ceil(state.global_step / updates_per_batch)
         self._spans = probed_spans(0 if no_probes else every, self._last + 1)
         self._fresh: list[Generation] = []
+        backward = getattr(trainer.accelerator.backward, "__func__", None)
+        self._has_usual_backward = backward is Accelerator.backward
         self._unsplit: list[LossParts] = []
         self._completions: list[language.Completion] = []
         self._chunk_size = 0
@@ -97,8 +100,10 @@ class Probing:
                 add(part, {name: gradient})
 
         active = parts.cotangents()
+        is_hooked = any(parameter._backward_hooks for parameter in self.parameters.values())
+        could_serve = len(active) == 1 and self._has_usual_backward and not is_hooked
         for part, output, slope in active:
-            if len(active) == 1 and is_all_of(loss, output, slope):  # the trainer's own pass serves
+            if could_serve and is_all_of(loss, output, slope):  # the trainer's own pass gives it
                 for name, parameter in self.parameters.items():
                     hooks.enter_context(parameter.register_hook(partial(overhear, part, name)))
             else:  # through the trainer's own graph, so that its dropout and rounding are shared
