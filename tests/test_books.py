@@ -10,7 +10,10 @@ from datasets import Dataset
 from benchmarks import paired_route
 from reward_lens import AuditCallback, InputError, measure
 from reward_lens.measure.efficiency import cost, metric_g
-from reward_lens.measure.forces import TERMS
+from reward_lens.measure.forces import TERMS, measure_forces
+from reward_lens.measure.lande import paired_lande
+from reward_lens.measure.loading import load
+from reward_lens.measure.paired import read_probes
 from reward_lens.probe.span import Span
 from tests import oracle, oracle_terms, simulate
 
@@ -187,6 +190,15 @@ def test_a_clean_run_closes_with_slope_1_and_the_slope_can_fail(train):
     book = cost(record, oracle.FEATURES)
     assert book.kl_step.value == pytest.approx(kl, rel=0.1)
     assert book.share.value > 0.3 and book.share.low < 1
+
+
+def test_noise_in_g_does_not_pull_the_slope_down(train):
+    """Each subset has ten probes of one group, as a run with default settings does."""
+    run = load(train(max_steps=300, per_device_train_batch_size=8))
+    probes = read_probes(run)
+    fits = [paired_lande(measure_forces(run, probes[first::30])) for first in range(30)]
+    slopes = [fit.slope for fit in fits if not fit.absent]
+    assert len(slopes) >= 20 and sum(not s.low <= 1 <= s.high for s in slopes) <= 3
 
 
 def test_a_short_run_gets_no_slope_and_is_told_why(train):

@@ -69,10 +69,6 @@ def test_a_cut_off_tail_fails_against_the_head(fresh_copy, data):
     (path / "ledger.jsonl").write_bytes(ledger[: data.draw(st.integers(0, len(ledger) - 1))])
     # A careful forger trims the tables too, which the chain alone cannot expose.
     Writer(path, resume=True).close()
-    for name in ("rollouts", "updates", "probes"):
-        kept = sum(c["rows"] for _, c in open_record(path).entries if c.get("table") == name)
-        file = path / name / "000000.parquet"
-        pq.write_table(pq.read_table(file).slice(0, kept), file)
     assert open_record(path).verify().ok
     assert "cut off" in open_record(path).verify(head=head).problems[0]
 

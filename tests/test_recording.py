@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -11,7 +12,14 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import LlamaForSequenceClassification, TrainerCallback
 
-from reward_lens import AuditCallback, AuditWarning, InputError, measure, open_record
+from reward_lens import (
+    AuditCallback,
+    AuditWarning,
+    InputError,
+    VerificationError,
+    measure,
+    open_record,
+)
 from reward_lens.measure.loading import load
 from reward_lens.probe import weights
 from tests import oracle, oracle_terms
@@ -349,11 +357,49 @@ def test_resume_continues_one_chain_and_counts_no_step_twice(train, tmp_path):
     assert "not those saved at step 3" in record.verify(checkpoint=checkpoint).problems[0]
 
 
-def test_a_new_run_never_overwrites_an_old_record(train):
+@pytest.mark.parametrize(
+    "torn", ["rollouts/000000.arrows", "updates/000000.arrows", "ledger.jsonl"]
+)
+def test_a_resume_gets_past_what_a_power_cut_tore(train, tmp_path, torn):
+    settings = {"max_steps": 8, "save_strategy": "steps", "save_steps": 4}
+    audit, cut = AuditCallback(probe_every=1), tmp_path / "cut"
+
+    class Copying(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 7:
+                shutil.copytree(args.output_dir, cut)
+
+    whole = train(Copying(), **settings)
+    shutil.copytree(cut, tmp_path / "early")
+    file = cut / "audit" / torn
+    file.write_bytes(file.read_bytes()[:-1000])
+    assert not open_record(cut / "audit").verify().ok
+    with pytest.warns(AuditWarning, match="torn after its last checkpoint"):
+        oracle.trainer(cut, [audit], **settings).train(str(cut / "checkpoint-4"))
+    assert audit.record.rollouts.equals(whole.rollouts)
+    assert audit.record.updates.equals(whole.updates) and audit.record.path == cut / "audit"
+
+    file = tmp_path / "early" / "audit" / "rollouts" / "000000.arrows"
+    file.write_bytes(damaged := file.read_bytes()[:9000])
+    with pytest.raises(VerificationError, match="move it away"):
+        oracle.trainer(tmp_path / "early", [audit], **settings).train(str(cut / "checkpoint-4"))
+    assert file.read_bytes() == damaged
+
+
+def test_a_record_that_begins_at_a_checkpoint_says_so(train, tmp_path):
+    train(max_steps=2, save_strategy="steps", save_steps=2)
+    audit = AuditCallback()
+    with pytest.warns(AuditWarning, match="No record holds this checkpoint"):
+        oracle.trainer(tmp_path / "new", [audit]).train(str(tmp_path / "run" / "checkpoint-2"))
+    assert any("begins at step 2" in note for note in measure.discover(audit.record).notes)
+
+
+def test_a_new_run_never_overwrites_an_old_record(train, cli):
     old = train(max_steps=1)
     with pytest.warns(AuditWarning, match="audit-2"):
         new = train(max_steps=2)
     assert new.path.name == "audit-2" and open_record(old.path).head == old.head
+    assert "audit-2" in cli("verify", old.path)[2] and not cli("verify", new.path)[2]
     with pytest.raises(InputError, match="never overwrites"):
         train(audit=AuditCallback(old.path))
 

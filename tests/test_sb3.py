@@ -1,5 +1,6 @@
 """Recording Stable-Baselines3, with real algorithms and environments."""
 
+import itertools
 import pickle
 import subprocess
 import sys
@@ -193,6 +194,23 @@ def test_an_exception_in_training_loses_nothing(audit):
     assert not record.has_ended and replay(record).ok
     model.learn(128)
     assert audit.record.head == record.head
+
+
+def test_replay_names_an_interrupt_inside_a_step_as_the_cause(audit):
+    calls = itertools.count()
+
+    def reward(value):
+        if next(calls) == 102:
+            raise KeyboardInterrupt
+        return value
+
+    env = gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), reward)
+    model = A2C("MlpPolicy", env, seed=0)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(1000, audit)
+    model.learn(100, audit, reset_num_timesteps=False)
+    mismatch = replay(audit.record, "CartPole-v1").mismatch
+    assert mismatch.row == 102 and "interrupted here" in mismatch.cause
 
 
 def test_a_feature_that_raises_warns_once_and_training_goes_on(tmp_path):

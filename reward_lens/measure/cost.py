@@ -34,10 +34,10 @@ class Cost(Result):
     def summary(self) -> str:
         if self.absent:
             return f"There is no cost book. {self.absent}"
-        return (
-            f"A span spent {self.kl_step} nats of KL. The least share of that which these "
-            f"features explain is {self.share}."
-        )
+        spent = f"A span spent {self.kl_step} nats of KL."
+        if not 0 < self.share.low < 1:
+            return f"{spent} The probes do not show how much of it went on these features."
+        return f"{spent} At least a share of {self.share.within(0, 1)} went on these features."
 
     def __str__(self) -> str:
         return bullets([self.summary])

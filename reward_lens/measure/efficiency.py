@@ -107,7 +107,7 @@ def _rung_2(run: Run, record: Record, model: Any, rollouts: int) -> MetricG:
     cross = fitted.T @ centred
     explained, total = groups.sum(fitted * (2 * centred - fitted)), groups.sum(centred**2)
     heritability = [
-        _in_range(ratio_of_sums(*pair)) for pair in zip(explained.T, total.T, strict=True)
+        ratio_of_sums(*pair).within(0, 1) for pair in zip(explained.T, total.T, strict=True)
     ]
     steps = run.rows["step"].to_numpy()[rows]
     notes = [f"Scored {len(rows)} rollouts of steps {steps[0]} to {steps[-1]} at step {step}."]
@@ -140,11 +140,6 @@ def _nearest_rows(run: Run, step: int, rollouts: int) -> np.ndarray:
         if all(row and row[0] >= 0 for column in ids for row in column):  # −1 marks a redaction
             chosen += range(rows.start, rows.stop)
     return np.array(sorted(chosen) or [0])
-
-
-def _in_range(estimate: Estimate) -> Estimate:
-    value, low, high = np.clip((estimate.value, estimate.low, estimate.high), 0, 1).tolist()
-    return Estimate(value, estimate.stderr, low, high)
 
 
 def _positive_part(matrix: np.ndarray, spread: np.ndarray) -> np.ndarray:

@@ -38,6 +38,7 @@ WARM_UP = 10  # updates over which an adaptive optimiser's G falls severalfold
 class Window(NamedTuple):
     """G and C⁺ near one span. `independent` if that G shares no batch with the span."""
 
+    sources: np.ndarray  # the spans whose G_t it averages
     metric: np.ndarray
     inverse: np.ndarray
     independent: bool
@@ -58,7 +59,10 @@ class Forces:
         self.windows = self._windows()
 
         spans = [self._span(*pair) for pair in zip(probes, self.windows, strict=True)]
-        self.predicted = np.array([predicted for predicted, _ in spans])
+        self.direct = np.array([beta for beta, _ in spans])  # η·β
+        self.predicted = np.array(
+            [w.metric @ b for w, b in zip(self.windows, self.direct, strict=True)]
+        )
         self._series = {
             name: from_groups([responses[name] for _, responses in spans]) for name in spans[0][1]
         }
@@ -112,11 +116,11 @@ class Forces:
             first, last = np.searchsorted(marks, (low, high))
             covariance = (grams[last] - grams[first]) / (dof[high] - dof[low])
             inverse = inverse_covariance(covariance)
-            windows.append(Window(self.metrics[used].mean(0), inverse, independent))
+            windows.append(Window(used, self.metrics[used].mean(0), inverse, independent))
         return windows
 
     def _span(self, probe: Probe, window: Window) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The prediction, and each group's estimate of every response."""
+        """η·β, and each group's estimate of every response."""
         run, kernel = self.run, probe.kernel
         rows, dof = self._columns(probe, kernel.shape[1])
         step_weight = self._step_weights(run.updates.between(probe.start, probe.stop), rows)
@@ -138,11 +142,10 @@ class Forces:
         }
         by_group = run.contributions(probe.first_row, np.column_stack(list(vectors.values())))
         responses = dict(zip(vectors, by_group.swapaxes(0, 1), strict=True))
-        predicted = window.metric @ beta
         responses["observed"] = observed_change(run, probe, len(kernel))
         responses["u_curv"] = responses["observed"] - responses.pop("first_order")
-        responses["u_batch"] = responses["u_batch"] - predicted
-        return predicted, responses
+        responses["u_batch"] = responses["u_batch"] - window.metric @ beta
+        return beta, responses
 
     def _step_weights(self, updates: slice, rows: slice) -> np.ndarray:
         """Σ_u η_u w_ub for each rollout b in `rows`."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -11,7 +11,15 @@ from scipy import linalg
 from reward_lens.measure.batch import BatchMeans
 from reward_lens.measure.forces import WARM_UP, Forces
 from reward_lens.measure.run import Run
-from reward_lens.measure.stats import UNKNOWN, Estimate, block_bootstrap, divide, running_total
+from reward_lens.measure.stats import (
+    UNKNOWN,
+    Estimate,
+    block_bootstrap,
+    block_labels,
+    divide,
+    jackknife_ratio,
+    running_total,
+)
 from reward_lens.result import Result, bullets
 
 FEWEST_SPANS = 6
@@ -51,8 +59,8 @@ class Lande(Result):
             return f"There is no Lande slope. {self.absent}"
         if not self.independent:
             return (
-                f"Lande's slope is {self.slope}. Without probes G is taken as C, so this is only "
-                "an effective learning rate and tests nothing."
+                f"Lande's slope is {self.slope}. On the batch route G is taken as C, so this is "
+                "only an effective learning rate and tests nothing."
             )
         return (
             f"Lande's slope is {self.slope} over {self.spans} spans, where 1 means that selection "
@@ -62,6 +70,12 @@ class Lande(Result):
 
     def __str__(self) -> str:
         return bullets([self.summary])
+
+
+class Fit(NamedTuple):
+    slope: Estimate
+    predicted: np.ndarray  # in units of each feature's spread
+    squares: float  # the slope's denominator
 
 
 def paired_lande(forces: Forces) -> Lande:
@@ -80,14 +94,40 @@ def paired_lande(forces: Forces) -> Lande:
         return absent(reason, len(kept))
     filtered = _momentum(_clipped_selection(run, forces.basis), run.config["optimizer"])
     moved = running_total(updates.learning_rate[:, None] * filtered)
-    predicted = []
+    direct = []
     for i in kept:
-        span, window = (
-            updates.between(forces.probes[i].start, forces.probes[i].stop),
-            forces.windows[i],
-        )
-        predicted.append(window.metric @ window.inverse @ (moved[span.stop] - moved[span.start]))
-    return _fit(run, np.array(predicted), forces.predicted[kept], forces.observed[kept], True)
+        span = updates.between(forces.probes[i].start, forces.probes[i].stop)
+        direct.append(forces.windows[i].inverse @ (moved[span.stop] - moved[span.start]))
+    fit, raw = (_corrected_fit(forces, kept, b) for b in (np.array(direct), forces.direct[kept]))
+    if math.isnan(fit.slope.value):
+        reason = "The probes do not show G clearly enough. Train for longer, or lower probe_every."
+        return absent(reason, len(kept))
+    return _result(fit, raw.slope, divide(forces.observed[kept], run.spread), independent=True)
+
+
+def _corrected_fit(forces: Forces, kept: list[int], direct: np.ndarray) -> Fit:
+    """Σ x·y / Σ |x|² for x = G·β, with each feature scaled by its spread.
+
+    Noise in G adds to |x|², and would pull the slope towards 0. Products of predictions from
+    different probes' G_t leave it out. Each block of probes is then dropped in turn, both as spans
+    and as sources of G, so that the interval counts that noise as well.
+    """
+    blocks, spread = block_labels(len(forces.probes)), forces.run.spread
+    sums, losses, predicted = np.zeros(2), np.zeros((blocks[-1] + 1, 2)), []
+    for i, beta in zip(kept, direct, strict=True):
+        sources = forces.windows[i].sources
+        each = divide(forces.metrics[sources] @ beta, spread)
+        dropped = np.setdiff1d(blocks[sources], blocks[i])
+        used = blocks[sources] != np.append(-1, dropped)[:, None]  # the first row drops nothing
+        count, totals = used.sum(1), used @ each
+        top = divide(totals @ divide(forces.observed[i], spread), count * (count > 1))
+        bottom = divide(np.sum(totals**2, 1) - used @ np.sum(each**2, 1), count * (count - 1))
+        whole, *without = np.column_stack([top, bottom])
+        sums += whole
+        losses[blocks[i]] += whole
+        losses[dropped] += whole - np.reshape(without, (-1, 2))
+        predicted.append(each.mean(0))
+    return Fit(jackknife_ratio(sums, sums - losses), np.array(predicted), sums[1])
 
 
 def rung_0_prediction(run: Run) -> np.ndarray:
@@ -102,8 +142,13 @@ def batch_lande(run: Run, means: BatchMeans, predicted: np.ndarray) -> Lande:
     if len(predicted) < FEWEST_SPANS:
         return absent(f"It needs {FEWEST_SPANS + 1} batches. Train for longer.", len(predicted))
     observed = np.diff(means.mean, axis=0)
-    predicted = np.where(np.isnan(observed), 0, predicted)
-    return _fit(run, predicted, predicted, np.nan_to_num(observed), False)
+    x = divide(np.where(np.isnan(observed), 0, predicted), run.spread)
+    y = divide(np.nan_to_num(observed), run.spread)
+    if not x.any():
+        return absent("No feature was predicted to move.", len(x))
+    sums = np.column_stack([np.sum(x * y, axis=1), np.sum(x * x, axis=1)])
+    slope = block_bootstrap(sums, lambda top, bottom: divide(top, bottom, np.nan))
+    return _result(Fit(slope, x, np.sum(x * x)), slope, y, independent=False)
 
 
 def _clipped_selection(run: Run, basis: np.ndarray) -> np.ndarray:
@@ -123,28 +168,15 @@ def _momentum(series: np.ndarray, optimizer: Mapping[str, Any]) -> np.ndarray:
     return series + decay * summed if optimizer.get("nesterov") else summed
 
 
-def _fit(
-    run: Run, predicted: np.ndarray, raw: np.ndarray, observed: np.ndarray, independent: bool
-) -> Lande:
-    """Regress through the origin, with each feature scaled by its spread."""
-    predicted, raw, observed = (divide(x, run.spread) for x in (predicted, raw, observed))
-    if not predicted.any() or not raw.any():
-        return absent("No feature was predicted to move.", len(observed))
-
-    def slope(x: np.ndarray) -> Estimate:
-        sums = np.column_stack([np.sum(x * observed, axis=1), np.sum(x * x, axis=1)])
-        return block_bootstrap(sums, lambda top, bottom: divide(top, bottom, np.nan))
-
-    fitted = slope(predicted)
-    rng = np.random.default_rng(0)
-    shuffled = [
-        np.vdot(predicted, observed[rng.permutation(len(observed))]) for _ in range(PERMUTATIONS)
-    ] / np.sum(predicted**2)
+def _result(fit: Fit, raw: Estimate, observed: np.ndarray, independent: bool) -> Lande:
+    rng, spans = np.random.default_rng(0), len(observed)
+    orders = (rng.permutation(spans) for _ in range(PERMUTATIONS))
+    shuffled = np.array([np.vdot(fit.predicted, observed[order]) for order in orders]) / fit.squares
     low, high = np.quantile(shuffled, (0.025, 0.975)).tolist()
     null = Estimate(float(shuffled.mean()), float(shuffled.std()), low, high)
-    p_value = (1 + np.count_nonzero(shuffled >= fitted.value)) / (1 + PERMUTATIONS)
-    points = np.stack([predicted, observed])
-    return Lande(fitted, slope(raw), null, p_value, independent, len(observed), None, points)
+    p_value = (1 + np.count_nonzero(shuffled >= fit.slope.value)) / (1 + PERMUTATIONS)
+    points = np.stack([fit.predicted, observed])
+    return Lande(fit.slope, raw, null, p_value, independent, spans, None, points)
 
 
 def absent(reason: str, spans: int) -> Lande:

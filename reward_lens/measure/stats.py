@@ -35,6 +35,10 @@ class Estimate(Result):
         """Whether it differs from 0 in a two-sided test with this false-alarm rate."""
         return bool(abs(self.value) > t_quantile(1 - rate / 2, self._dof) * self.stderr)
 
+    def within(self, lowest: float, highest: float) -> "Estimate":
+        value, low, high = np.clip((self.value, self.low, self.high), lowest, highest).tolist()
+        return Estimate(value, self.stderr, low, high)
+
     def __str__(self) -> str:
         if math.isnan(self.value):
             return "not measured"
@@ -111,6 +115,17 @@ def block_bootstrap(series: np.ndarray, statistic: Callable[..., np.ndarray]) ->
     draws = statistic(*(picks @ sums).T)
     value = float(statistic(*sums.sum(0)[:, None])[0])
     return Estimate.of(value, np.nanvar(draws) * count / max(count - 1, 1), count - 1)
+
+
+def jackknife_ratio(sums: np.ndarray, replicates: np.ndarray) -> Estimate:
+    """top / bottom, given both for all the data and with each block left out in turn.
+
+    Unknown unless the bottom is positive in every replicate.
+    """
+    if not (sums[1] > 0 and np.all(replicates[:, 1] > 0)):
+        return UNKNOWN
+    dof = len(replicates) - 1
+    return Estimate.of(sums[0] / sums[1], dof * np.var(replicates[:, 0] / replicates[:, 1]), dof)
 
 
 def percentile_bootstrap(values: np.ndarray, draws: int = 5000) -> Estimate:

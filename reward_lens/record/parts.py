@@ -37,9 +37,9 @@ def read_part(part: Path) -> Part:
 
 
 def seal(part: Path, rows: int) -> None:
-    """Rewrite the first `rows` rows of an open part as Parquet, and remove the stream."""
-    table = _spread(read_part(part).rows.slice(0, rows))
+    """Rewrite the first `rows` rows of a part as Parquet, and remove the rest."""
     if rows:
+        table = _spread(read_part(part).rows.slice(0, rows))
         draft = part.with_suffix(".draft")
         with draft.open("wb") as file:
             pq.write_table(
@@ -48,7 +48,8 @@ def seal(part: Path, rows: int) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(part.with_suffix(SEALED))
-    part.with_suffix(OPEN).unlink()
+    for suffix in (OPEN,) if rows else (OPEN, SEALED):
+        part.with_suffix(suffix).unlink(missing_ok=True)
 
 
 def _spread(table: pa.Table) -> pa.Table:

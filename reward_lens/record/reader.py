@@ -106,11 +106,31 @@ class Record:
         return rows.filter(np.repeat(np.isin(np.arange(len(counts)), self._live), counts))
 
     def require_intact(self) -> None:
-        if self._problems:
+        if self.problems:
             raise VerificationError(
-                f"The record at {self.path} does not verify. {' '.join(self._problems)} "
-                "Restore it from a copy."
+                f"The record at {self.path} does not verify. {' '.join(self.problems)} "
+                "Restore it from a copy. To train on without it, move it away."
             )
+
+    def surviving_entries(self) -> int:
+        """How many entries, from the first on, have their rows.
+
+        A power cut can tear what was written since the last checkpoint. Other damage is an error.
+        """
+        left = {name: table.sound for name, table in self._checked.items()}
+        count = 0
+        for _, core in self.entries:
+            if (name := core.get("table")) in left:
+                if not left[name]:
+                    break
+                left[name] -= 1
+            count += 1
+        was_synced = any(
+            core["kind"] in ("checkpoint", "weights") for _, core in self.entries[count:]
+        )
+        if self._ledger.problem or self.has_ended or was_synced:
+            self.require_intact()
+        return count
 
     def verify(
         self, head: str | None = None, checkpoint: str | PathLike[str] | None = None
@@ -123,7 +143,7 @@ class Record:
             checkpoint: A checkpoint folder, whose saved head and weights are checked too.
         """
         record = Record(self.path)
-        problems, notes = list(record._problems), []
+        problems, notes = list(record.problems), []
         if head is not None:
             head = head.strip().lower()
             problems += verification.check_head(record.entries, head)
@@ -131,7 +151,7 @@ class Record:
                 notes.append("The ledger goes on past the given head, which vouches for no more.")
         if checkpoint is not None:
             problems += verification.check_checkpoint(record.entries, Path(checkpoint))
-        if not record._problems:
+        if not record.problems:
             notes += record.notes
         return Verification(
             not problems, record.head, len(record.entries), tuple(problems), tuple(notes)
@@ -142,16 +162,18 @@ class Record:
         """What a reader should know about the log: faults, resumes and outside changes."""
         notes = [*self.config.get("notes", ()), *verification.outside_changes(self.updates)]
         notes += [
+            f"The record begins at step {start['step']}, and holds nothing of the run before that."
+            for start in self.events("start")[:1]
+            if start["step"]
+        ]
+        notes += [
             f"The audit's {fault['part']} failed at step {fault['step']} ({fault['error']})."
             for fault in self.events("fault")
         ]
         for before, after in pairwise(self.events("start")):
-            changed = [
-                key for key, value in after["config"].items() if before["config"].get(key) != value
-            ]
-            if changed := [
-                key for key in changed if not key.startswith("no_")
-            ]:  # reasons, not settings
+            old, new = before["config"], after["config"]
+            settings = (key for key in new if not key.startswith("no_"))  # those are reasons
+            if changed := [key for key in settings if old.get(key) != new[key]]:
                 notes.append(
                     f"The run resumed at step {after['step']} with a different "
                     f"{', '.join(changed)}. Analyses take the latest settings for every step."
@@ -177,7 +199,7 @@ class Record:
         return {name: verification.check_table(self.path / name, cores[name]) for name in cores}
 
     @cached_property
-    def _problems(self) -> list[str]:
+    def problems(self) -> list[str]:
         if self._ledger.problem:
             return [self._ledger.problem]
         problems = [table.problem for table in self._checked.values() if table.problem]

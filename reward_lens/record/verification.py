@@ -37,7 +37,8 @@ class Checked(NamedTuple):
 
     parts: list[pa.Table]
     problem: str | None
-    surplus: int = 0
+    surplus: int
+    sound: int  # how many of its entries match, from the first on
 
 
 def check_table(folder: Path, cores: list[dict[str, Any]]) -> Checked:
@@ -53,7 +54,7 @@ def check_table(folder: Path, cores: list[dict[str, Any]]) -> Checked:
                 covered += cores[stop]["rows"]
                 stop += 1
             tables.append(part.rows.slice(0, covered))
-            altered += _altered_steps(tables[-1], cores[done:stop])
+            altered += [done + i for i in _altered(tables[-1], cores[done:stop])]
         except MemoryError:  # Arrow's own kind would otherwise pass for damage
             raise
         except (pa.ArrowException, OSError, ValueError, TypeError):
@@ -62,21 +63,22 @@ def check_table(folder: Path, cores: list[dict[str, Any]]) -> Checked:
         done = stop
     if altered:
         later = f" So do {len(altered) - 1} later entries." if altered[1:] else ""
-        problem = f"The {folder.name} of step {altered[0]} differ from the ledger.{later}"
+        step = cores[altered[0]]["step"]
+        problem = f"The {folder.name} of step {step} differ from the ledger.{later}"
     elif done < len(cores):
         problem = f"The {folder.name} from step {cores[done]['step']} on are missing or unreadable."
     else:
         problem = None
-    return Checked(tables, problem, surplus)
+    return Checked(tables, problem, surplus, min(altered, default=done))
 
 
-def _altered_steps(table: pa.Table, cores: list[dict[str, Any]]) -> list[int]:
+def _altered(table: pa.Table, cores: list[dict[str, Any]]) -> list[int]:
     if not cores:
         return []
     (batch,) = table.combine_chunks().to_batches()
     ends = accumulate((core["rows"] for core in cores), initial=0)
     digests = row_digests(batch, [min(end, batch.num_rows) for end in ends])
-    return [c["step"] for c, digest in zip(cores, digests, strict=True) if digest != c["sha256"]]
+    return [i for i, digest in enumerate(digests) if digest != cores[i]["sha256"]]
 
 
 def check_head(entries: list[Entry], head: str) -> list[str]:

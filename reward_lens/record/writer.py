@@ -42,9 +42,10 @@ class Writer:
     Args:
         path: The record's folder, which must be new or empty unless `resume` is set.
         resume: Continue the chain of the record that is already there.
+        keep: On a resume, drop all but this many of its entries.
     """
 
-    def __init__(self, path: Path, resume: bool = False) -> None:
+    def __init__(self, path: Path, resume: bool = False, keep: int | None = None) -> None:
         self.path = path
         self._open: dict[str, _OpenPart] = {}
         if not resume:
@@ -62,7 +63,7 @@ class Writer:
             ) from None
         self.head, self._size = ledger.GENESIS, 0
         if resume:
-            self._recover()
+            self._recover(keep)
         else:
             _write_manifest(path)
 
@@ -105,9 +106,9 @@ class Writer:
         self._ledger.truncate(self._size)
         self._ledger.seek(self._size)
 
-    def _recover(self) -> None:
+    def _recover(self, keep: int | None) -> None:
         """Drop what a killed writer left half done, and seal its parts."""
-        chain = ledger.parse(self._ledger.read())
+        chain = ledger.parse(b"".join(self._ledger.read().splitlines(keepends=True)[:keep]))
         self.head, self._size = chain.head, chain.size
         self._rewind()
         covered: Counter[str] = Counter()
@@ -117,10 +118,10 @@ class Writer:
         for folder in filter(Path.is_dir, self.path.iterdir()):
             left = covered[folder.name]
             for part in parts.list_parts(folder):
-                rows = min(left, parts.read_part(part).rows.num_rows)
-                if part.with_suffix(parts.OPEN).exists():
-                    parts.seal(part, rows)
-                left -= rows
+                rows = left and parts.read_part(part).rows.num_rows
+                if part.with_suffix(parts.OPEN).exists() or not 0 < rows <= left:
+                    parts.seal(part, min(left, rows))
+                left -= min(left, rows)
 
 
 def is_free(path: Path) -> bool:

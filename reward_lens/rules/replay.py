@@ -1,6 +1,6 @@
 """Run the environment again from a record's seeds and actions, and compare every value."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -20,6 +20,10 @@ STRETCH = 1024  # transitions compared at once
 _NOT_DETERMINED = (
     "Either the record was altered, or this is not the environment that it was made in, or the "
     "environment has randomness or state that its seed does not fix."
+)
+_INTERRUPTED = (
+    "The record says that training was interrupted here, inside a step of the environment, and "
+    "what that step did is unknown."
 )
 
 
@@ -85,6 +89,8 @@ def replay(record: RecordLike, env: Any = None, checkpoint: Any = None) -> Repla
         if instance is not env:
             instance.close()
     first = min(mismatches, key=lambda mismatch: mismatch.env_step, default=None)
+    if first and any(event["step"] == first.step for event in record.events("interrupted")):
+        first = replace(first, cause=_INTERRUPTED)
     binding = None if checkpoint is None else check_binding(record, checkpoint)
     return Replay(not first and (binding is None or binding.ok), rows.num_rows, first, binding)
 

@@ -69,12 +69,14 @@ class Session:
         self._faults: set[str] = set()
         places = _places(path, is_default)
         found = _find_checkpoint(places, step, weights) if weights and step != 0 else None
-        self.step: int = found[1].core["step"] if found else step or 0
-        self.writer = Writer(found[0].path if found else places[-1], resume=found is not None)
-        parent = {"parent": found[1].hash} if found else {}
-        self.writer.note("start", self.step, weights=weights, config=plain(config), **parent)
+        facts = {"weights": weights, "config": plain(config)}
         if found:
-            self._continue_numbering()
+            self._resume(*found, facts)
+            return
+        self.step, self.writer = step or 0, Writer(places[-1])
+        self.writer.note("start", self.step, **facts)
+        if step:
+            warn(f"No record holds this checkpoint, so a new one begins in {self.writer.path}.")
         elif len(places) > 1:
             warn(f"{path} holds an earlier run, so this one is recorded in {self.writer.path}.")
 
@@ -155,7 +157,14 @@ class Session:
         with suppress(OSError, UnicodeError):  # a closed or narrow stream must not end the run
             print("\n".join(filter(None, lines)))
 
-    def _continue_numbering(self) -> None:
+    def _resume(self, earlier: Record, checkpoint: Entry, facts: dict[str, Any]) -> None:
+        self.step, was_torn = checkpoint.core["step"], bool(earlier.problems)
+        self.writer = Writer(earlier.path, resume=True, keep=earlier.surviving_entries())
+        self.writer.note("start", self.step, **facts, parent=checkpoint.hash)
+        if was_torn:
+            warn(
+                f"The record was torn after its last checkpoint, and goes on from step {self.step}."
+            )
         record = Record(self.writer.path)
         batches = record.table("transitions" if record.is_control else "rollouts")["batch"]
         self.rows = len(batches) - batches.null_count
@@ -186,6 +195,5 @@ def _find_checkpoint(
         for entry in reversed(record.entries):
             at = entry.core["step"] if step is None else step
             if entry.core == {"kind": "weights", "step": at, "weights": weights}:
-                record.require_intact()
                 return record, entry
     return None

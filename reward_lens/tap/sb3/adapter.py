@@ -64,6 +64,9 @@ class Sb3Tap:
             atexit.unregister(self.detach)
             self._patches.remove()
             self._envs.drain()
+            if self._envs.is_mid_step:
+                with self.session.guard("recording", essential=True):
+                    self.session.writer.note("interrupted", self.session.step)
             self._probing.abandon()
             self._recorder.close(weights.digest(self._parameters), ended)
             del _TAPS[self.model], self.model, self._parameters, self._probing, self._envs

@@ -47,6 +47,10 @@ class EnvTap:
         patches.around(self.env, "step_async", self._step_async)
         patches.around(self.env, "step_wait", self._step_wait)
 
+    @property
+    def is_mid_step(self) -> bool:
+        return self._actions is not None
+
     def drain(self) -> None:
         """Hand the steps to their streams. Doing many at once keeps the caches warm."""
         steps, self._steps = self._steps, []
@@ -89,7 +93,7 @@ class EnvTap:
         self._steps.append(
             (self._session.step, self._actions, _copied(observations), rewards.tolist(), endings)
         )
-        self.count += 1
+        self.count, self._actions = self.count + 1, None
         if len(self._steps) >= STEPS_HELD:
             self.drain()
             self._check()

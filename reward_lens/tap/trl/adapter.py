@@ -268,6 +268,7 @@ class TrlTap:
         digests, _ = self.team.meet(digest)
         if session := self.team.writer:
             with self._recording():
+                session.writer.sync()  # so that no power cut can tear what comes before this entry
                 session.writer.note(kind, self._step, weights=weights.joined(digests))
 
     def _save_checkpoint(self, original: Method, model: Any, trial: Any) -> Any:
