@@ -72,7 +72,7 @@ class Lande(Result):
         return bullets([self.summary])
 
 
-class Fit(NamedTuple):
+class Regression(NamedTuple):
     slope: Estimate
     predicted: np.ndarray  # in units of each feature's spread
     squares: float  # the slope's denominator
@@ -105,7 +105,7 @@ def paired_lande(forces: Forces) -> Lande:
     return _result(fit, raw.slope, divide(forces.observed[kept], run.spread), independent=True)
 
 
-def _corrected_fit(forces: Forces, kept: list[int], direct: np.ndarray) -> Fit:
+def _corrected_fit(forces: Forces, kept: list[int], direct: np.ndarray) -> Regression:
     """Σ x·y / Σ |x|² for x = G·β, with each feature scaled by its spread.
 
     Noise in G adds to |x|², and would pull the slope towards 0. Products of predictions from
@@ -127,7 +127,7 @@ def _corrected_fit(forces: Forces, kept: list[int], direct: np.ndarray) -> Fit:
         losses[blocks[i]] += whole
         losses[dropped] += whole - np.reshape(without, (-1, 2))
         predicted.append(each.mean(0))
-    return Fit(jackknife_ratio(sums, sums - losses), np.array(predicted), sums[1])
+    return Regression(jackknife_ratio(sums, sums - losses), np.array(predicted), sums[1])
 
 
 def rung_0_prediction(run: Run) -> np.ndarray:
@@ -148,7 +148,7 @@ def batch_lande(run: Run, means: BatchMeans, predicted: np.ndarray) -> Lande:
         return absent("No feature was predicted to move.", len(x))
     sums = np.column_stack([np.sum(x * y, axis=1), np.sum(x * x, axis=1)])
     slope = block_bootstrap(sums, lambda top, bottom: divide(top, bottom, np.nan))
-    return _result(Fit(slope, x, np.sum(x * x)), slope, y, independent=False)
+    return _result(Regression(slope, x, np.sum(x * x)), slope, y, independent=False)
 
 
 def _clipped_selection(run: Run, basis: np.ndarray) -> np.ndarray:
@@ -168,7 +168,7 @@ def _momentum(series: np.ndarray, optimizer: Mapping[str, Any]) -> np.ndarray:
     return series + decay * summed if optimizer.get("nesterov") else summed
 
 
-def _result(fit: Fit, raw: Estimate, observed: np.ndarray, independent: bool) -> Lande:
+def _result(fit: Regression, raw: Estimate, observed: np.ndarray, independent: bool) -> Lande:
     rng, spans = np.random.default_rng(0), len(observed)
     orders = (rng.permutation(spans) for _ in range(PERMUTATIONS))
     shuffled = np.array([np.vdot(fit.predicted, observed[order]) for order in orders]) / fit.squares
