@@ -86,8 +86,9 @@ def test_admission_equals_a_plain_count(pairs):
 def test_a_trees_printed_conditions_are_its_cells():
     rng = np.random.default_rng(0)
     states = rng.normal(size=(3000, 2)).astype(np.float32)
-    inside = np.eye(2)[(np.linalg.norm(states, axis=1) > 1).astype(int)]
-    tree = learning.fit_tree(states, inside, np.array([[1, 0], [0, 1], [-0.7, 1], [1, 1]]), 12)
+    labels = (np.linalg.norm(states, axis=1) > 1).astype(int)[None]
+    directions = np.array([[1, 0], [0, 1], [-0.7, 1], [1, 1]])
+    tree = learning.fit_tree(states, labels, np.ones(1), directions, 12)
     assert tree.cells == 12
     for cell in range(tree.cells):
         clauses = " and ".join(tree.condition(cell, ["x", "y"]))
