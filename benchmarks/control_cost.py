@@ -92,9 +92,8 @@ def space(folder):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    os.sched_setaffinity(
-        0, {min(os.sched_getaffinity(0))}
-    )  # cores differ in speed by a few percent
+    # Cores differ in speed by a few percent.
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     for part in sys.argv[1:] or ("time_added", "space"):
         with scratch() as folder:
             for line in globals()[part](folder):

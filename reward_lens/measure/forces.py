@@ -44,6 +44,12 @@ class Window(NamedTuple):
     independent: bool
 
 
+class SpanForces(NamedTuple):
+    direct: np.ndarray  # η·β
+    predicted: np.ndarray
+    responses: dict[str, np.ndarray]  # each group's estimate of every one
+
+
 class Forces:
     """Arrays of shape (spans, features). A span runs from one fresh batch to the next."""
 
@@ -59,12 +65,11 @@ class Forces:
         self.windows = self._windows()
 
         spans = [self._span(*pair) for pair in zip(probes, self.windows, strict=True)]
-        self.direct = np.array([beta for beta, _ in spans])  # η·β
-        self.predicted = np.array(
-            [w.metric @ b for w, b in zip(self.windows, self.direct, strict=True)]
-        )
+        self.direct = np.array([span.direct for span in spans])
+        self.predicted = np.array([span.predicted for span in spans])
         self._series = {
-            name: from_groups([responses[name] for _, responses in spans]) for name in spans[0][1]
+            name: from_groups([span.responses[name] for span in spans])
+            for name in spans[0].responses
         }
         self.observed = self._series["observed"].value
         self.terms = {name: self._series[name].value for name in terms_of(run)}
@@ -119,8 +124,7 @@ class Forces:
             windows.append(Window(used, self.metrics[used].mean(0), inverse, independent))
         return windows
 
-    def _span(self, probe: Probe, window: Window) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """η·β, and each group's estimate of every response."""
+    def _span(self, probe: Probe, window: Window) -> SpanForces:
         run, kernel = self.run, probe.kernel
         rows, dof = self._columns(probe, kernel.shape[1])
         step_weight = self._step_weights(run.updates.between(probe.start, probe.stop), rows)
@@ -144,8 +148,9 @@ class Forces:
         responses = dict(zip(vectors, by_group.swapaxes(0, 1), strict=True))
         responses["observed"] = observed_change(run, probe, len(kernel))
         responses["u_curv"] = responses["observed"] - responses.pop("first_order")
-        responses["u_batch"] = responses["u_batch"] - window.metric @ beta
-        return beta, responses
+        predicted = window.metric @ beta
+        responses["u_batch"] = responses["u_batch"] - predicted
+        return SpanForces(beta, predicted, responses)
 
     def _step_weights(self, updates: slice, rows: slice) -> np.ndarray:
         """Σ_u η_u w_ub for each rollout b in `rows`."""

@@ -151,10 +151,13 @@ class Routes:
     def _alone(self) -> Fit:
         return Fit(self.steps, self.mean, self.variance)
 
-    def _total(self, fit: Fit, dof: float) -> Estimate:
+    @cached_property
+    def _is_constant(self) -> bool:
         values = self.run.values[:, self.i]
-        is_constant = np.nanmin(values) == np.nanmax(values)
-        if is_constant or not np.any(self.variance[np.isfinite(self.variance)]):
+        return bool(np.nanmin(values) == np.nanmax(values))
+
+    def _total(self, fit: Fit, dof: float) -> Estimate:
+        if self._is_constant or not np.any(self.variance[np.isfinite(self.variance)]):
             return ZERO
         return Estimate.of(*fit.change(self.steps[:1], self.steps[-1:]), dof)
 
