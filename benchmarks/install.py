@@ -34,7 +34,6 @@ if __name__ == "__main__":
     with scratch() as folder:
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", CHECKOUT, folder=folder)
         (wheel,) = folder.glob("*.whl")
-        # Older versions of pip refuse a URL that has no host.
-        sources = {"wheel": wheel.as_uri(), "git": f"git+file://localhost{CHECKOUT}"}
+        sources = {"wheel": wheel.as_uri(), "git": f"git+{CHECKOUT.as_uri()}"}
         lines = [f"{name}: {demo(folder / name, source)}" for name, source in sources.items()]
     print(*lines, sep="\n")

@@ -6,13 +6,12 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
 from reward_lens.errors import InputError
 
-T = TypeVar("T")
 WIDTH = 100
 # Control characters and bidirectional overrides, with which a completion could redraw a terminal.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -33,7 +32,7 @@ class Result:
 
 
 @dataclass(frozen=True, repr=False)
-class PerFeature(Result, Mapping[str, T], Generic[T]):
+class PerFeature[T](Result, Mapping[str, T]):
     """A result that is also a mapping from feature name to that feature's part."""
 
     features: Mapping[str, T]

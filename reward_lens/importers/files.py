@@ -98,7 +98,7 @@ def _json_lines(file: Path) -> Iterator[Row]:
             place = f"{file.name} line {number}"
             try:
                 cells = json.loads(line)
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 cells = None
             if not isinstance(cells, dict):
                 raise InputError(

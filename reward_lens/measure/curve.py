@@ -33,7 +33,7 @@ class Changes(NamedTuple):
     value: np.ndarray
     variance: np.ndarray
 
-    def merged(self, usable: np.ndarray) -> "Changes":
+    def merged(self, usable: np.ndarray) -> Changes:
         """At most MOST_PIECES changes, each the sum of adjoining spans that are all usable."""
         if not len(self.starts):
             return self

@@ -66,7 +66,7 @@ class Run:
         return Updates(self.tables.updates)
 
     @cached_property
-    def pooled(self) -> "Run":
+    def pooled(self) -> Run:
         """The run as the batch route groups it."""
         return self
 
@@ -131,7 +131,7 @@ class Run:
     def column(self, name: str) -> np.ndarray:
         return self.values[:, self.names.index(name)]
 
-    def with_features(self, columns: Mapping[str, np.ndarray]) -> "Run":
+    def with_features(self, columns: Mapping[str, np.ndarray]) -> Run:
         """The same run with only these features."""
         other = copy.copy(self)
         vars(other).pop("pooled", None)

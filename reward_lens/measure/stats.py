@@ -23,7 +23,7 @@ class Estimate(Result):
     _dof: float = field(default=math.inf, compare=False)
 
     @classmethod
-    def of(cls, value: float, variance: float, dof: float = math.inf) -> "Estimate":
+    def of(cls, value: float, variance: float, dof: float = math.inf) -> Estimate:
         """Student's interval."""
         if not (dof > 0 and math.isfinite(variance)):
             return cls(float(value), math.inf, -math.inf, math.inf)
@@ -35,7 +35,7 @@ class Estimate(Result):
         """Whether it differs from 0 in a two-sided test with this false-alarm rate."""
         return bool(abs(self.value) > t_quantile(1 - rate / 2, self._dof) * self.stderr)
 
-    def within(self, lowest: float, highest: float) -> "Estimate":
+    def within(self, lowest: float, highest: float) -> Estimate:
         value, low, high = np.clip((self.value, self.low, self.high), lowest, highest).tolist()
         return Estimate(value, self.stderr, low, high)
 

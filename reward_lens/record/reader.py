@@ -245,7 +245,7 @@ def _check_manifest(path: Path) -> None:
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         is_ours, found = manifest["format"] == FORMAT, manifest["version"]
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         is_ours = False
     if not is_ours:
         inside = sorted(file.parent for file in path.glob(f"*/{MANIFEST}"))

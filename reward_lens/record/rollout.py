@@ -140,7 +140,7 @@ def with_data_columns(rows: pa.Table) -> pa.Table:
         values = [row.get(name) for row in distinct]
         try:
             column = pa.array(values)
-        except (pa.ArrowException, OverflowError, UnicodeError):  # mixed types
+        except pa.ArrowException, OverflowError, UnicodeError:  # mixed types
             column = pa.array([None if value is None else json.dumps(value) for value in values])
         rows = rows.append_column(DATA + name, column.take(coded.indices))
     return rows

@@ -57,7 +57,7 @@ def check_table(folder: Path, cores: list[dict[str, Any]]) -> Checked:
             altered += [done + i for i in _altered(tables[-1], cores[done:stop])]
         except MemoryError:  # Arrow's own kind would otherwise pass for damage
             raise
-        except (pa.ArrowException, OSError, ValueError, TypeError):
+        except pa.ArrowException, OSError, ValueError, TypeError:
             break
         surplus += max(0, part.rows.num_rows - covered - part.last_batch)
         done = stop
@@ -94,7 +94,7 @@ def check_head(entries: list[Entry], head: str) -> list[str]:
 def check_checkpoint(entries: list[Entry], checkpoint: Path) -> list[str]:
     try:
         head = str(json.loads((checkpoint / ANCHOR).read_bytes())["head"])
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         raise InputError(
             f"{checkpoint} has no readable {ANCHOR}. "
             "Name a checkpoint folder that was saved with the audit attached."

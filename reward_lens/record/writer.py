@@ -55,7 +55,7 @@ class Writer:
             self._lock = FileLock(path / ".lock", timeout=0, thread_local=False)
             self._lock.acquire()
             self._ledger = (path / LEDGER).open("r+b" if resume else "xb", buffering=0)
-        except (Timeout, FileExistsError):
+        except Timeout, FileExistsError:
             raise InputError(f"{path} is in use. Give each run a path of its own.") from None
         except OSError as error:
             raise InputError(

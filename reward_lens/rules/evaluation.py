@@ -29,11 +29,11 @@ class Returns(Result):
     conflicts: float | None = None
 
     @classmethod
-    def of(cls, returns: np.ndarray, *shares: float) -> "Returns":
+    def of(cls, returns: np.ndarray, *shares: float) -> Returns:
         middle, deviation = float(np.median(returns)), float(returns.std(ddof=1))
         return cls(percentile_bootstrap(returns), middle, deviation, (*returns.tolist(),), *shares)
 
-    def minus(self, other: "Returns") -> Estimate:
+    def minus(self, other: Returns) -> Estimate:
         return percentile_bootstrap(np.subtract(self.episodes, other.episodes))
 
     def __str__(self) -> str:

@@ -202,7 +202,7 @@ class FusedPolicy:
     @classmethod
     def load(
         cls, path: str | PathLike[str], fallback: Callable[[Any], int] | None = None
-    ) -> "FusedPolicy":
+    ) -> FusedPolicy:
         """`fallback` maps one observation, a flat array or a discrete state, to an action."""
         try:
             stored = json.loads(Path(path).read_bytes())
@@ -247,7 +247,7 @@ class FusedPolicy:
             seen = np.asarray(observation, np.float32).reshape(1, len(self.names))
             if np.isfinite(seen).all():
                 return seen
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             pass
         raise InputError(f"Expected {len(self.names)} finite number(s), not {observation!r}.")
 

@@ -111,7 +111,7 @@ def agreement(pairs: Sequence[Pair]) -> Verdict:
     )
 
 
-def value_model(critics: "CriticReport", actors: Sequence[Returns], random: Returns) -> Verdict:
+def value_model(critics: CriticReport, actors: Sequence[Returns], random: Returns) -> Verdict:
     typical = np.mean([returns.mean.value for returns in actors])
     least = typical - USABLE_MARGIN * abs(typical - random.mean.value)
     is_calibrated = critics.calibration_error <= MOST_CALIBRATION_ERROR

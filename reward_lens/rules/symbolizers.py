@@ -46,7 +46,7 @@ class Grid(Symbolizer):
     edges: tuple[tuple[float, ...], ...]
 
     @classmethod
-    def of_quartiles(cls, states: np.ndarray) -> "Grid":
+    def of_quartiles(cls, states: np.ndarray) -> Grid:
         if states.shape[1] > WIDEST_GRID:
             raise InputError(f"A grid takes up to {WIDEST_GRID} dimensions. Use rules.fuse.")
         return cls(frozen(np.quantile(states.astype(float), (0.25, 0.5, 0.75), axis=0).T.tolist()))

@@ -102,7 +102,7 @@ class PackedCores(Cores):
         """None unless every parameter has a dense one."""
         try:
             return b"".join([p.grad.numpy() for p in self._ordered])
-        except (AttributeError, TypeError, RuntimeError):
+        except AttributeError, TypeError, RuntimeError:
             return None
 
     def _weights(self) -> tuple[bytes, str]:

@@ -23,7 +23,7 @@ class Options(NamedTuple):
         features: Mapping[str, Feature] | None,
         probe_every: Every,
         digest_every: Every,
-    ) -> "Options":
+    ) -> Options:
         check_every("probe_every", probe_every)
         check_every("digest_every", digest_every)
         folder = None if path is None else Path(path).expanduser().absolute()

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
-
-T = TypeVar("T")
 
 
 class _OtherRankError(Exception):
@@ -36,14 +34,14 @@ class Ranks:
         # A group of our own keeps these off the accelerator, and apart from the trainer's calls.
         self._group = distributed.new_group(backend="gloo") if count > 1 else None
 
-    def share(self, value: T) -> list[T]:
+    def share[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.count
         if self._group:
             distributed.all_gather_object(values, value, self._group)
         return values
 
-    def collect(self, value: T) -> list[T]:
+    def collect[T](self, value: T) -> list[T]:
         """Every rank's value on the first rank, and nothing on the others."""
         values = [value] * self.count * self.is_main
         if self._group:

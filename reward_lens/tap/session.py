@@ -41,7 +41,7 @@ class Fault(NamedTuple):
     essential: bool
 
     @classmethod
-    def of(cls, part: str, error: Exception, essential: bool) -> "Fault":
+    def of(cls, part: str, error: Exception, essential: bool) -> Fault:
         message = f"{type(error).__name__}: {str(error).rstrip('.')}"
         return cls(part, message, type(error.__cause__ or error).__name__, essential)
 

@@ -21,7 +21,7 @@ from reward_lens.tap.sb3 import decisions, settings
 from reward_lens.tap.sb3.envs import EnvTap
 from reward_lens.tap.sb3.probing import Probing
 
-_TAPS: WeakKeyDictionary[Any, "Sb3Tap"] = WeakKeyDictionary()
+_TAPS: WeakKeyDictionary[Any, Sb3Tap] = WeakKeyDictionary()
 
 
 class Sb3Tap:

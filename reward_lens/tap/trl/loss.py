@@ -30,7 +30,7 @@ class Use(NamedTuple):
     clip_fraction: float | None
 
     @classmethod
-    def joined(cls, uses: Sequence["Use"], ranks: int) -> "Use":
+    def joined(cls, uses: Sequence[Use], ranks: int) -> Use:
         """The ranks' gradients are averaged, and each one's micro-batches are summed."""
         fractions = [use.clip_fraction for use in uses if use.clip_fraction is not None]
         return cls(

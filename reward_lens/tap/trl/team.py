@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from reward_lens.errors import InputError
 from reward_lens.tap.ranks import Ranks
 from reward_lens.tap.session import Fault, Session
-
-T = TypeVar("T")
 
 
 class Team:
@@ -23,7 +21,7 @@ class Team:
         self.is_recording = True
         self._faults: list[Fault] = []
 
-    def set_up(self, work: Callable[[], T]) -> list[T]:
+    def set_up[T](self, work: Callable[[], T]) -> list[T]:
         """Each rank's result. If any rank fails, all do, before training starts."""
         result: Any = None
         failure = None
@@ -48,7 +46,7 @@ class Team:
             if self.session:
                 self.session.report(fault)
 
-    def meet(self, value: T) -> tuple[list[T], set[str]]:
+    def meet[T](self, value: T) -> tuple[list[T], set[str]]:
         """Each rank's value, and the parts that have failed on any since the last meeting."""
         own, self._faults = self._faults, []
         shared = self.ranks.share((value, own))
