@@ -19,6 +19,9 @@ from transformers import (
 )
 from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
+from reward_lens import AuditCallback, measure
+from reward_lens.probe import weights
+
 WORDS = ["<eos>", "a", "bb", "ccc", "dddd"]
 PROMPTS = ["a", "bb ccc", "dddd a bb"]
 LENGTH = 4
@@ -90,6 +93,8 @@ def trainer(
         "disable_tqdm": True,
         "seed": 0,
     } | changes
+    if not hasattr(GRPOConfig, "activation_checkpointing"):  # its name in the oldest transformers
+        settings["gradient_checkpointing"] = settings.pop("activation_checkpointing")
     model = llama(settings["seed"]) if model is None else model
     if (
         settings.get("beta") and not model.config._name_or_path
@@ -106,6 +111,23 @@ def trainer(
     )
     built.remove_callback(PrinterCallback)
     return built
+
+
+def unchanged(folder, settings):
+    """Train with and without the audit, each time on a new `settings()`, and compare."""
+    audit, digests = AuditCallback(probe_every=1, digest_every=1), []
+    for callbacks in ([], [audit]):
+        options = {"learning_rate": 1e-4} | settings()
+        torch.manual_seed(0)
+        built = trainer(folder / str(len(callbacks)), callbacks, **options)
+        before = weights.digest(built.model.state_dict())
+        built.train()
+        digests.append(weights.digest(built.model.state_dict()))
+    return {
+        "identical": digests[0] == digests[1] != before,
+        "faults": audit.record.events("fault"),
+        "verdict": measure.reconcile(audit.record).verdict,
+    }
 
 
 class HiddenLoss(GRPOTrainer):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
 from reward_lens import measure
-from reward_lens.probe import language, sketch, weights
+from reward_lens.probe import language, passes, sketch, weights
 from reward_lens.probe.scores import score
 from reward_lens.tap.schedule import probed_spans
 from tests import oracle, oracle_terms
@@ -112,11 +112,11 @@ def test_the_budget_closes_on_a_sketch(train, monkeypatch):
     assert result["a"].terms["u_MC"].u > 1000 * result["a"].unexplained_rms
 
 
-@pytest.mark.parametrize(("settings", "passes"), [({}, 0), ({"entropy_coef": 0.1}, 2 * 11)])
-def test_a_loss_of_one_part_takes_no_extra_backward_pass(train, settings, passes):
-    with mock.patch.object(weights, "gradients", wraps=weights.gradients) as gradients:
+@pytest.mark.parametrize(("settings", "count"), [({}, 0), ({"entropy_coef": 0.1}, 11)])
+def test_the_first_part_of_a_loss_takes_no_extra_pass(train, settings, count):
+    with mock.patch.object(passes, "gradients", wraps=passes.gradients) as gradients:
         budget = measure.reconcile(train(**settings), oracle.FEATURES)["a"]
-    assert gradients.call_count == passes
+    assert gradients.call_count == count
     assert max(budget.unexplained_rms, budget.terms["u_MC"].u) < 1e-3 * budget.predicted_rms
 
 

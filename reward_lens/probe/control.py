@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reward_lens.probe import weights
+from reward_lens.probe import passes, weights
 from reward_lens.probe.sketch import Sketch
 from reward_lens.probe.span import KERNEL_ROWS, Span
 
@@ -57,7 +57,7 @@ class ControlProber:
 
     def add_loss(self, name: str, loss: Tensor) -> None:
         if self.span:
-            self.span.add_gradient(name, weights.gradients(loss, self.parameters))
+            self.span.add_gradient(name, passes.gradients(loss, self.parameters))
 
     def _scores(
         self, scorer: Scorer, count: int, sketch: Sketch, direction: weights.Tensors | None = None
@@ -70,7 +70,7 @@ class ControlProber:
             with torch.enable_grad():
                 outputs = scorer(rows)
             each = torch.eye(len(outputs), device=outputs.device)
-            batch = weights.gradients(outputs, self.parameters, each, is_grads_batched=True)
+            batch = passes.gradients(outputs, self.parameters, each, is_grads_batched=True)
             for name, score in batch.items():
                 scores[rows, sketch.blocks[name].place] = sketch.select_each(name, score).cpu()
                 if direction is not None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reward_lens.probe import shards
+from reward_lens.probe import passes, shards
 from reward_lens.probe.layers import Rule, rule_for
 from reward_lens.probe.sketch import Sketch
 from reward_lens.probe.weights import Tensors
@@ -80,8 +80,9 @@ def score(
         return output + anchor.to(output.device) if output.requires_grad else output
 
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    passes = shards.passing(model) if shards.are_sharded(parameters) else _keeping_casts()
-    with _evaluating(model), torch.enable_grad(), passes:
+    passing = shards.passing(model) if shards.are_sharded(parameters) else _keeping_casts()
+    with passes.borrowed(model, parameters), torch.enable_grad(), passing:
+        _evaluate(model)
         for rows, forward in chunks:
             with ExitStack() as hooks:
                 for layer in layers:
@@ -116,13 +117,8 @@ def _keeping_casts() -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        for module, _ in modes:
+def _evaluate(model: nn.Module) -> None:
+    for module in model.modules():
+        # In eval mode bitsandbytes repacks a quantised weight in place, and for good.
+        if not any(hasattr(p, "quant_state") for p in module.parameters(recurse=False)):
             module.training = False
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode

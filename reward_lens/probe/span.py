@@ -31,9 +31,12 @@ class Span:
         self._weights: list[Tensor] = []
         self._preconditioners: list[Tensor] = []
 
-    def add_gradient(self, name: str, gradient: Tensors, scale: float = 1.0) -> None:
-        """Add one micro-batch's gradient of one part of the loss, for some or all parameters."""
-        self.sketch.add(self._gradients[name], gradient, 1 / scale)
+    def add_gradient(self, name: str, gradient: Tensors) -> None:
+        """Add one micro-batch's gradient of one part of the loss."""
+        self.sketch.add(self._gradients[name], gradient)
+
+    def add_sketched(self, name: str, gradient: Tensor) -> None:
+        self._gradients[name] += gradient
 
     def take_gradients(self) -> dict[str, Tensor]:
         taken = dict(self._gradients)
@@ -44,7 +47,7 @@ class Span:
         """Add up what each rank's `take_gradients` gave."""
         for gradients in ranks:
             for name, gradient in gradients.items():
-                self._gradients[name] += gradient
+                self.add_sketched(name, gradient)
 
     def add_update(
         self, step: Step, lr: float, clip: float, ids: Tensor, weights: Tensor, advantages: Tensor

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from blake3 import blake3
@@ -55,31 +54,6 @@ def labels(tensors: Tensors) -> bytes:
 def size(tensors: Tensors) -> int:
     """In bytes."""
     return sum(t.numel() * t.element_size() for t in tensors.values())
-
-
-def gradients(
-    output: Tensor, parameters: Tensors, slope: Tensor | None = None, **options: Any
-) -> dict[str, Tensor]:
-    """Of the parameters that `output` depends on. Its graph and their `.grad` stay as they are."""
-    inputs = list(parameters.values())
-    with _without_hooks(inputs):
-        found = torch.autograd.grad(
-            output, inputs, slope, retain_graph=True, allow_unused=True, **options
-        )
-    return {name: g for name, g in zip(parameters, found, strict=True) if g is not None}
-
-
-@contextmanager
-def _without_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """A user's gradient hook is no part of the loss, and may count its calls or draw noise."""
-    held = [(hooks, dict(hooks)) for p in parameters if (hooks := p._backward_hooks)]
-    try:
-        for hooks, _ in held:
-            hooks.clear()
-        yield
-    finally:
-        for hooks, functions in held:
-            hooks.update(functions)
 
 
 def snapshot(tensors: Tensors) -> dict[str, Tensor]:

@@ -1,8 +1,18 @@
-"""Wrap methods of one instance, and take the wrappers off again."""
+"""Change how one object behaves, in ways that can be taken back."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+
+class Overlay:
+    """Reads like `base` except for `changes`. Writes stay here."""
+
+    def __init__(self, base: Any, **changes: Any) -> None:
+        vars(self).update(changes, _base=base)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._base, name)
 
 
 class Patches:

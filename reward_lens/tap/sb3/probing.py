@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,7 @@ import torch
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
 
-from reward_lens.probe import optimizer, weights
+from reward_lens.probe import optimizer, passes, weights
 from reward_lens.probe.control import ControlProber
 from reward_lens.tap.control.optimizer_hook import Row
 from reward_lens.tap.patches import Patches
@@ -105,17 +106,27 @@ class Probing:
             return self._samples
 
         def evaluate_actions(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            outputs = original(*args, **kwargs)
             try:
-                for name, loss in self._loss_parts(*outputs).items():
-                    self._prober.add_loss(name, loss)
+                self._split(partial(original, *args, **kwargs))
             except Exception as error:
                 self._prober.span = None
                 session.fault("probe", error)
-            return outputs
+            return original(*args, **kwargs)
 
         self._patches.around(model.rollout_buffer, "_get_samples", get_samples)
         self._patches.around(model.policy, "evaluate_actions", evaluate_actions)
+
+    def _split(self, forward: Callable[[], Any]) -> None:
+        """Give each part of the loss a graph of its own. All draw the dropout that SB3 will."""
+        done: set[str] = set()
+        is_whole = False
+        while not is_whole:
+            with passes.borrowed(self.model.policy, self._parameters):
+                parts = self._loss_parts(*forward())
+                name = min(parts.keys() - done)
+                self._prober.add_loss(name, parts[name])
+            done.add(name)
+            is_whole = done >= parts.keys()
 
     def _standardised(self, advantages: Tensor) -> Tensor:
         if not self.model.normalize_advantage or len(advantages) < 2:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -160,12 +161,18 @@ class TrlTap:
         for message in self.watch.new_warnings():
             warn(f"Step {self._step}: {message}")
 
-    def _log_probabilities(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        outputs = original(*args, **kwargs)
+    def _log_probabilities(self, original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = self._loss if self._loss and not self._loss.outputs else None
+        if loss and self.probing.prober.span:
+            with self.team.guard("probe"):
+                # On the bare model, since DDP would wait for the other ranks.
+                forward = partial(original, self.trainer.model, *args, **kwargs)
+                loss.before_forward(forward, self.parameters)
+        outputs = original(model, *args, **kwargs)
         if self._generation:
             self._generation.log_probabilities.append(outputs[0])
-        elif self._loss and not self._loss.outputs and outputs[1] is not None:
-            self._loss.outputs = outputs
+        elif loss and outputs[1] is not None:
+            loss.outputs = outputs
         return outputs
 
     def _entropy_mask(self, original: Method, *args: Any, **kwargs: Any) -> Any:

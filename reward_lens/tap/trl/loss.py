@@ -2,11 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from reward_lens.probe.passes import RandomState
+from reward_lens.probe.weights import Tensors
+from reward_lens.tap.patches import Overlay
 
 # Added to the trainer's batch, this tensor follows its rows through shuffling and splitting.
 ROW_IDS = "audit_row_ids"
@@ -43,31 +47,16 @@ class Use(NamedTuple):
         )
 
 
-class _Overlay:
-    """Reads like `base` except for `changes`. Writes stay here."""
+class Part(NamedTuple):
+    """A part of the loss, as its slope in the log-probabilities (0) or the entropies (1)."""
 
-    def __init__(self, base: Any, **changes: Any) -> None:
-        vars(self).update(changes, _base=base)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._base, name)
+    name: str
+    output: int
+    slope: Tensor
 
 
 def _same(value: Any, **_: Any) -> Any:
     return value
-
-
-def is_all_of(loss: Tensor, output: Tensor, slope: Tensor) -> bool:
-    """Whether `loss` depends on the weights through `output` alone, and with this slope."""
-    seen, edges = {(output.grad_fn, output.output_nr)}, {(loss.grad_fn, loss.output_nr)}
-    while edges := edges - seen:
-        seen |= edges
-        nodes = [node for node, _ in edges if node]
-        if any(hasattr(node, "variable") for node in nodes):  # a weight, reached by another path
-            return False
-        edges = {edge for node in nodes for edge in node.next_functions}
-    (found,) = torch.autograd.grad(loss, output, retain_graph=True, materialize_grads=True)
-    return torch.equal(found, slope)
 
 
 class LossParts:
@@ -85,19 +74,27 @@ class LossParts:
             if kind.__module__.startswith("trl.") and "_compute_loss" in vars(kind)
         )
         self._metrics = trainer._metrics["train"]
-        adaptive = getattr(trainer, "use_adaptive_entropy", False)
+        adaptive = getattr(trainer, "use_adaptive_entropy", False)  # RLOO has no entropy bonus
         resting = adaptive and trainer._last_world_entropy > trainer.args.entropy_target
         self.entropy_coef: float = 0.0 if resting else getattr(trainer, "entropy_coef", 0.0)
-        self._trainer = _Overlay(
+        self._trainer = Overlay(
             trainer,
             entropy_coef=self.entropy_coef,
             use_adaptive_entropy=False,
             aux_loss_enabled=False,
-            accelerator=_Overlay(trainer.accelerator, gather=_same, reduce=_same),
+            accelerator=Overlay(trainer.accelerator, gather=_same, reduce=_same),
             _metrics=defaultdict(lambda: defaultdict(list)),
         )
         self.entropy_mask: Tensor | None = None  # the trainer's own, which took a collective
         self.outputs: tuple[Tensor, ...] = ()  # the trainer's own log-probabilities and entropies
+
+    def before_forward(self, forward: Callable[[], Any], parameters: Tensors) -> None:
+        """Keep what it takes to repeat the forward pass that the trainer is about to run."""
+        self._forward, self._random = forward, RandomState(parameters)
+
+    def forward_again(self) -> tuple[Tensor, ...]:
+        self._random.restore()
+        return self._forward()
 
     def use(self, staleness: int) -> Use:
         columns = self.inputs[ROW_IDS], self._rollout_weights(), self.inputs["advantages"]
@@ -114,22 +111,21 @@ class LossParts:
         by_token = self._plain(torch.ones_like(self.inputs["advantages"]))
         return -by_token.sum(1) / by_token.count_nonzero(1).clamp(min=1)
 
-    def cotangents(self) -> list[tuple[str, Tensor, Tensor]]:
-        """Each active part's name, an output of the forward pass, and the loss's slope in it."""
-        logps, entropies = self.outputs[:2]
+    def parts(self) -> list[Part]:
+        """Those that are active in this micro-batch."""
         advantages = self.inputs["advantages"]
         plain = self._plain(advantages)
         unclipped = self._unclipped({})
         policy, _ = self._slopes({}, **_NO_REGULARISERS)
         kl, entropy = self._slopes({"advantages": torch.zeros_like(advantages)})
         parts = [
-            ("plain", logps, plain),
-            ("stale", logps, unclipped - plain),
-            ("clip", logps, policy - unclipped),
-            ("kl", logps, kl),
-            ("entropy", entropies, entropy),
+            Part("plain", 0, plain),
+            Part("stale", 0, unclipped - plain),
+            Part("clip", 0, policy - unclipped),
+            Part("kl", 0, kl),
+            Part("entropy", 1, entropy),
         ]
-        return [part for part in parts if part[2].any()]
+        return [part for part in parts if part.slope.any()]
 
     def _plain(self, advantages: Tensor) -> Tensor:
         inputs: dict[str, Any] = {"advantages": advantages, "old_per_token_logps": None}
@@ -138,13 +134,13 @@ class LossParts:
         return self._unclipped(inputs, use_vllm=False)
 
     def _unclipped(self, inputs: dict[str, Any], **changes: Any) -> Tensor:
-        args = _Overlay(self._trainer.args, delta=None)
+        args = Overlay(self._trainer.args, delta=None)
         return self._slopes(inputs, args=args, **_NO_REGULARISERS, **_NO_CLIPPING, **changes)[0]
 
     def _slopes(self, inputs: dict[str, Any], **changes: Any) -> tuple[Tensor, ...]:
         leaves = [output.detach().requires_grad_() for output in self.outputs[:2]]
         outputs = (*leaves, *self.outputs[2:])
-        trainer = _Overlay(
+        trainer = Overlay(
             self._trainer,
             _get_per_token_logps_and_entropies=lambda *_, **__: outputs,
             get_high_entropy_mask=lambda *_: self.entropy_mask,

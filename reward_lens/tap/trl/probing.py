@@ -15,8 +15,9 @@ from reward_lens.probe.prober import FreshBatch, Prober
 from reward_lens.probe.span import Span
 from reward_lens.tap.schedule import Every, probed_spans
 from reward_lens.tap.trl import settings
-from reward_lens.tap.trl.loss import LossParts, Use, is_all_of
+from reward_lens.tap.trl.loss import LossParts, Use
 from reward_lens.tap.trl.rollouts import Generation
+from reward_lens.tap.trl.splitting import Split
 from reward_lens.tap.trl.team import Team
 
 
@@ -84,30 +85,20 @@ class Probing:
     @contextmanager
     def splitting(self, loss: Tensor) -> Iterator[None]:
         """Around the trainer's backward pass, give the open span each part's gradient."""
+        guard, span, split = partial(self.team.guard, "probe"), self.prober.span, None
         with ExitStack() as hooks:
-            if self._unsplit and (span := self.prober.span):
-                with self.team.guard("probe"):
-                    self._split(span, self._unsplit.pop(), loss, hooks)
+            if span and self._unsplit:
+                with guard():
+                    scaler, parts = self.trainer.accelerator.scaler, self._unsplit.pop()
+                    scale = scaler.get_scale() if scaler else 1.0
+                    split = Split(self.trainer.model, self.parameters, span.sketch, parts, scale)
+                    if self._has_usual_backward:
+                        split.overhear(loss, hooks, guard)
             yield
-
-    def _split(self, span: Span, parts: LossParts, loss: Tensor, hooks: ExitStack) -> None:
-        scaler = self.trainer.accelerator.scaler
-        scale = scaler.get_scale() if scaler else 1.0  # or float16 gradients would underflow
-        add = partial(span.add_gradient, scale=scale * self.team.ranks.count)
-
-        def overhear(part: str, name: str, gradient: Tensor) -> None:
-            with self.team.guard("probe"):
-                add(part, {name: gradient})
-
-        active = parts.cotangents()
-        is_hooked = any(parameter._backward_hooks for parameter in self.parameters.values())
-        could_serve = len(active) == 1 and self._has_usual_backward and not is_hooked
-        for part, output, slope in active:
-            if could_serve and is_all_of(loss, output, slope):  # the trainer's own pass gives it
-                for name, parameter in self.parameters.items():
-                    hooks.enter_context(parameter.register_hook(partial(overhear, part, name)))
-            else:  # through the trainer's own graph, so that its dropout and rounding are shared
-                add(part, weights.gradients(output, self.parameters, slope * scale))
+        if span and split:
+            with guard():
+                for name, gradient in split.gradients():
+                    span.add_sketched(name, gradient / self.team.ranks.count)
 
     def prepare(self) -> None:
         """Do what must succeed on every rank before any begins its passes."""

@@ -47,8 +47,7 @@ class RolloutRows:
         extra = [prefix + name for prefix in (REWARD, WEIGHT) for name in self.names]
         self.schema = pa.schema([*ROLLOUTS, *(pa.field(name, pa.float64()) for name in extra)])
         self._tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-        self._ends = {*getattr(trainer, "eos_token_ids", [self._tokenizer.eos_token_id])}
-        self._ends.add(self._tokenizer.pad_token_id)
+        self._ends = {*trainer.eos_token_ids, self._tokenizer.pad_token_id}
 
     def columns(self, seen: Generation, output: dict[str, Any], rank: int) -> dict[str, list[Any]]:
         """This rank's rollouts. The rewards are every rank's, and all else is its own."""

@@ -50,10 +50,6 @@ def require_tappable(trainer: Any) -> None:
             f"AuditCallback cannot record this version of {name}: it has no {missing[0]}. "
             "Install the versions of trl and transformers in constraints.txt."
         )
-    if getattr(trainer, "use_liger_kernel", False):
-        raise InputError(
-            "AuditCallback cannot see inside Liger's loss. Set use_liger_kernel=False."
-        )
     layouts = (
         trainer.accelerator.parallelism_config,
         getattr(trainer.model.config, "distributed_config", None),
