@@ -13,10 +13,11 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from reward_lens import AuditCallback, AuditWarning, AuditWrapper, InputError, open_record, rules
-from reward_lens.rules import fusion, mechanisms, seeds
+from reward_lens.rules import fusion, learning, mechanisms, seeds
 from reward_lens.rules.actors import Actor, as_actors
 from reward_lens.rules.agreement import FreshStates
 from reward_lens.rules.critics import Critics, pooled
+from reward_lens.rules.evaluation import evaluate
 from reward_lens.rules.lookahead import look_ahead
 from reward_lens.rules.task import Task, random_policy
 from reward_lens.rules.traces import read_trace, record_episodes
@@ -71,7 +72,7 @@ def test_a_clean_audit_passes_all_six_and_every_mechanism(clean):
     assert list(states(clean).values()) == ["pass"] * 6
     assert [check.ok for check in clean.mechanisms.values()] == [True] * 3
     assert clean.returns["fused rules"].mean.value == 60 > clean.returns["random actions"].median
-    assert {"ensemble", "plain distilled tree", "quartile grid, by confidence"} < {*clean.returns}
+    assert {"plain distilled tree", "quartile grid, backed by the ensemble"} < {*clean.returns}
     assert json.loads(json.dumps(clean.to_dict(), allow_nan=False))["verdicts"]
 
 
@@ -149,6 +150,52 @@ def test_fuse_warns_when_the_result_is_far_below_the_best_actor():
         assert rules.fuse(GOOD, short_pole, cells=1).composition.state == "fail"
 
 
+TORQUES = np.float32([-2, -1, 0, 1, 2])
+
+
+def five_torques():
+    env, five = gymnasium.make("Pendulum-v1"), gymnasium.spaces.Discrete(5)
+    return gymnasium.wrappers.TransformAction(env, lambda action: TORQUES[[action]], five)
+
+
+def swinging_up(seen):
+    cosine, sine, speed = seen.T
+    pumping = 2 * speed * (15 * (1 - cosine) - speed**2 / 2)
+    torque = np.where(cosine > 0.85, -10 * np.arctan2(sine, cosine) - 2 * speed, pumping)
+    return -np.abs(torque.clip(-2, 2)[:, None] - TORQUES)
+
+
+def test_the_return_that_is_shown_is_the_saved_policys_own(tmp_path):
+    teacher, task = Actor("teacher", swinging_up), Task(five_torques)
+    policy = rules.fuse(teacher, five_torques, cells=12)
+    policy.save(tmp_path / "policy.json")
+    loaded = rules.FusedPolicy.load(tmp_path / "policy.json")
+    assert f"Fusion scores {evaluate(task, loaded).mean.value:.4g} " in policy.composition.evidence
+    assert set(loaded.decisions) == set(range(loaded.symbolizer.cells))
+    assert loaded.composition == policy.composition
+    assert mechanisms.check_provenance(loaded, [teacher], [read_trace(loaded.evidence, task)]).ok
+
+    bank = dataclasses.replace(policy.banks[0], rules=policy.rules[1:])
+    blind = rules.FusedPolicy(policy.symbolizer, [bank], policy.names)
+    blind.composition = policy.composition
+    blind.save(tmp_path / "blind.json")
+    verdict = rules.FusedPolicy.load(tmp_path / "blind.json").composition
+    assert verdict.state == "undetermined" and "not the rules' own" in verdict.evidence
+
+
+def test_cells_that_few_states_reach_have_rules_too():
+    policy = rules.fuse([*GOOD, FALLING], short_pole, cells=400)
+    assert policy.symbolizer.cells > 100
+    assert set(policy.decisions) == set(range(policy.symbolizer.cells))
+
+
+def test_a_threshold_is_never_rounded_so_far_that_a_cell_is_empty():
+    states = np.linspace(1000, 1000.4, 200, dtype=np.float32)[:, None]
+    labels = (states.T > 1000.2).astype(int)
+    tree = learning.fit_tree(states, labels, np.ones(1), np.eye(1), 2)
+    assert np.array_equal(tree(states), labels[0])
+
+
 def lake():
     return gymnasium.make("FrozenLake-v1", is_slippery=False, max_episode_steps=20)
 
@@ -159,6 +206,7 @@ ROUTE = {0: 1, 4: 1, 8: 2, 9: 2, 10: 1, 14: 2}
 def test_a_plain_function_on_discrete_observations():
     policy = rules.fuse(lambda state: ROUTE.get(state, 0), lake)
     assert {state: policy(state) for state in ROUTE} == ROUTE
+    assert {policy(state) for state in range(16)} == {1, 2}
     assert policy.explain(8).condition == ("state is one of 8, 9, 14",)
 
 

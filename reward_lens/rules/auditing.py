@@ -159,7 +159,7 @@ def _from_training(
             task, [seeds.block(seeds.LEARNING, i) for i in range(len(actors))]
         )
         fused = protocol.confidence_fusion(task, grid, actors, traces)
-        returns["quartile grid, by confidence"] = evaluate(task, fused)
+        returns["quartile grid, backed by the ensemble"] = evaluate(task, fused)
     return returns
 
 

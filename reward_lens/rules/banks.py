@@ -60,6 +60,8 @@ def admit(
 ) -> tuple[Rule, ...]:
     """Admit c → a when n(c, a) ≥ 8 and n(c, a) / n(c) is at least `least_confidence`.
 
+    With a `least_confidence` of 0, every cell that was visited gets its commonest action.
+
     Args:
         entries: Each decision's place in a list of ledger entries, and their hashes.
     """
@@ -77,6 +79,7 @@ def admit(
         places, hashes = entries
         for key in np.unique((cell * len(hashes) + places)[actions == best[cell]]).tolist():
             cited[key // len(hashes)].append(hashes[key % len(hashes)])
+    is_admitted = (support >= LEAST_SUPPORT) & (confidence >= least_confidence)
     return tuple(
         Rule(
             source,
@@ -87,7 +90,7 @@ def admit(
             float(earned[i, best[i]] / support[i]),
             tuple(cited[i]),
         )
-        for i in np.flatnonzero((support >= LEAST_SUPPORT) & (confidence >= least_confidence))
+        for i in np.flatnonzero(is_admitted | (least_confidence == 0))
     )
 
 

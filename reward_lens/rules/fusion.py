@@ -15,12 +15,12 @@ from reward_lens.errors import AuditWarning, InputError
 from reward_lens.progress import progress
 from reward_lens.rules import learning, seeds
 from reward_lens.rules.actors import Actor, as_actors
-from reward_lens.rules.banks import Bank, admit
+from reward_lens.rules.banks import LEAST_SUPPORT, Bank, admit
 from reward_lens.rules.evaluation import Returns, evaluate
 from reward_lens.rules.policy import FusedPolicy
 from reward_lens.rules.predicates import composition
 from reward_lens.rules.symbolizers import Symbolizer
-from reward_lens.rules.task import Task, random_policy, states_of
+from reward_lens.rules.task import Episode, Task, random_policy, states_of
 from reward_lens.rules.traces import Trace, record_episodes
 
 CELLS, MOST_CELLS = 32, 4096
@@ -83,18 +83,19 @@ class Fusion:
             task.sample(actor, seeds.block(seeds.EVIDENCE, i), STEPS)
             for i, actor in enumerate(actors)
         ]
-        scored = sorted(
-            self._drafts(actors, self._standing, is_oblique=True), key=lambda pair: -pair[0]
-        )
+        studied: list[Episode] = []
+        drafts = self._drafts(actors, self._standing, studied, is_oblique=True)
+        scored = sorted(drafts, key=lambda pair: -pair[0])
         finalists = [draft for _, draft in scored[:FINALISTS]]
         for i, draft in enumerate(finalists, len(actors)):
             played.append(task.sample(draft.act, seeds.block(seeds.EVIDENCE, i), STEPS // 2))
+        symbolizers = [draft.symbolizer for draft in finalists]
+        played.append(_filling(symbolizers, [each for some in played for each in some], studied))
         folder = tempfile.mkdtemp(prefix="reward-lens-")
         trace = record_episodes(Path(folder), task, played)
         weakref.finalize(trace.record, shutil.rmtree, folder, ignore_errors=True)
 
-        symbolizers = [draft.symbolizer for draft in finalists]
-        by_actor = [trace.banks(actor, symbolizers, "greedy", MAJORITY) for actor in actors]
+        by_actor = [trace.banks(a, symbolizers, "greedy", self._least(a)) for a in actors]
         finals = (
             self._voting(draft.symbolizer, banks, draft.weights)
             for draft, *banks in zip(finalists, *by_actor, strict=True)
@@ -111,15 +112,28 @@ class Fusion:
 
     def plain_tree(self) -> FusedPolicy:
         """A comparator: an axis-aligned tree of the same size, distilled from the best actor."""
-        drafts = self._drafts([self.best], np.zeros(1), is_oblique=False)
+        drafts = self._drafts([self.best], np.zeros(1), [], is_oblique=False)
         return max(drafts, key=lambda pair: pair[0])[1]
 
     def _drafts(
-        self, actors: Sequence[Actor], standing: np.ndarray, is_oblique: bool
+        self,
+        actors: Sequence[Actor],
+        standing: np.ndarray,
+        studied: list[Episode],
+        is_oblique: bool,
     ) -> Iterator[tuple[float, FusedPolicy]]:
-        """DAgger: each round labels the states that the last round's policy reached."""
+        """DAgger: each round labels the states that the last round's policy reached.
+
+        The episodes that it learns from are added to `studied`.
+        """
         task = self.task
-        visited = [self._visit(actor, i) for i, actor in enumerate(actors)]
+
+        def visit(policy: Any, block: int) -> np.ndarray:
+            episodes = task.sample(policy, seeds.block(seeds.LEARNING, block), STEPS)
+            studied.extend(episodes)
+            return states_of(episodes)
+
+        visited = [visit(actor, i) for i, actor in enumerate(actors)]
         directions = np.eye(task.width)
         if is_oblique and not task.is_discrete:
             directions = learning.logit_directions(actors, visited)
@@ -135,19 +149,34 @@ class Fusion:
             )
             cells, banks = symbolizer(states), []
             for actor, actions in zip(actors, labels, strict=True):
-                rules = admit(actor.name, cells, actions, np.zeros(len(states)), MAJORITY)
+                rules = admit(actor.name, cells, actions, np.zeros(len(states)), self._least(actor))
                 banks.append(Bank(actor.name, symbolizer.hash, "greedy", "", rules))
             drafts = [self._voting(symbolizer, banks, weights) for weights in weightings]
             distinct = {str(draft.decisions): draft for draft in reversed(drafts)}
             scored = [(self._validate(d).mean.value, d) for d in drafts if d in distinct.values()]
             yield from scored
-            visited.append(self._visit(max(scored, key=lambda pair: pair[0])[1].act, len(visited)))
+            visited.append(visit(max(scored, key=lambda pair: pair[0])[1].act, len(visited)))
 
     def _voting(self, symbolizer: Symbolizer, banks: Sequence[Bank], weights: Any) -> FusedPolicy:
-        return FusedPolicy(symbolizer, banks, self.task.names, "vote", weights, self.best)
+        return FusedPolicy(symbolizer, banks, self.task.names, "vote", weights)
 
-    def _visit(self, policy: Any, block: int) -> np.ndarray:
-        return states_of(self.task.sample(policy, seeds.block(seeds.LEARNING, block), STEPS))
+    def _least(self, actor: Actor) -> float:
+        """The best actor has a rule in every cell, so that the policy needs no one behind it."""
+        return 0 if actor is self.best else MAJORITY
 
     def _validate(self, policy: Any) -> Returns:
         return evaluate(self.task, policy, seeds.VALIDATION[:FIRST_VALIDATION])
+
+
+def _filling(
+    symbolizers: Sequence[Symbolizer], played: Sequence[Episode], spare: Sequence[Episode]
+) -> list[Episode]:
+    """Those of `spare` that give evidence for the cells that `played` hardly reaches."""
+    chosen, states = set(), states_of(spare)
+    episode_of = np.repeat(np.arange(len(spare)), [len(episode.actions) for episode in spare])
+    for symbolizer in symbolizers:
+        visits = np.bincount(symbolizer(states_of(played)), minlength=symbolizer.cells)
+        cells = symbolizer(states)
+        for cell in np.flatnonzero(visits < LEAST_SUPPORT):
+            chosen.update(episode_of[cells == cell][:LEAST_SUPPORT].tolist())
+    return [spare[index] for index in sorted(chosen)]

@@ -47,14 +47,18 @@ def fit_tree(
     is_split = tree.children_left >= 0
     number = np.where(is_split, np.cumsum(is_split) - 1, -np.cumsum(~is_split)).tolist()
     used, direction = np.unique(np.append(tree.feature[is_split], 0), return_inverse=True)
-    splits = zip(
-        direction[:-1].tolist(),
-        (_rounded(threshold, 4) for threshold in tree.threshold[is_split]),
-        (number[node] for node in tree.children_left[is_split]),
-        (number[node] for node in tree.children_right[is_split]),
-        strict=True,
-    )
-    return Tree(frozen(directions[used].tolist()), tuple(splits))
+    for digits in (4, 6, 8, 17):  # the fewest that leave no cell empty
+        splits = zip(
+            direction[:-1].tolist(),
+            (_rounded(threshold, digits) for threshold in tree.threshold[is_split]),
+            (number[node] for node in tree.children_left[is_split]),
+            (number[node] for node in tree.children_right[is_split]),
+            strict=True,
+        )
+        rounded = Tree(frozen(directions[used].tolist()), tuple(splits))
+        if len(np.unique(rounded(states))) == rounded.cells:
+            break
+    return rounded
 
 
 def fit_lookup(
@@ -66,7 +70,7 @@ def fit_lookup(
     acts = np.column_stack([actor(every) for actor in actors])
     patterns, pattern = np.unique(acts, axis=0, return_inverse=True)
     visits = np.bincount(pattern.ravel()[states[:, 0].astype(int) - first], minlength=len(patterns))
-    kept = patterns[np.argsort(-visits, kind="stable")[:cells]]
+    kept = patterns[np.argsort(-visits, kind="stable")[: min(cells, np.count_nonzero(visits))]]
     distance = (acts[:, None] != kept) @ (weights + 1e-6)
     return Lookup(first, tuple(distance.argmin(1).tolist()))
 

@@ -5,7 +5,7 @@ import json
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -214,6 +214,8 @@ class FusedPolicy:
             symbolizer = symbolizer_from(stored["symbolizer"])
             policy = cls(symbolizer, banks, stored["names"], stored["arbiter"], stored["weights"])
             policy.composition = stored["composition"] and Verdict(**stored["composition"])
+            if policy.composition and len(policy.decisions) < symbolizer.cells:
+                policy.composition = _with_help(policy.composition)
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise InputError(f"{path} is not a saved policy: {error}") from None
         if _beside(Path(path)).is_dir():
@@ -250,6 +252,13 @@ class FusedPolicy:
         except ValueError, TypeError:
             pass
         raise InputError(f"Expected {len(self.names)} finite number(s), not {observation!r}.")
+
+
+def _with_help(verdict: Verdict) -> Verdict:
+    """A policy that was saved with blind spots was scored while an actor covered them."""
+    caveat = "These returns are not the rules' own: an actor covered their blind spots. Fuse again."
+    evidence = verdict.evidence.removeprefix(f"{caveat} ")
+    return replace(verdict, state="undetermined", evidence=f"{caveat} {evidence}")
 
 
 def _checksum(stored: dict[str, Any]) -> str:
