@@ -43,10 +43,11 @@ def over_seeds(job, seeds, *arguments):
         return list(pool.map(partial(_in_scratch, job, arguments), range(seeds)))
 
 
-def rate(flags):
+def rate(flags, digits=1):
     flags = [bool(flag) for flag in flags]
     low, high = stats.binomtest(sum(flags), len(flags)).proportion_ci()
-    return f"{sum(flags)}/{len(flags)} = {sum(flags) / len(flags):.1%} [{low:.1%}, {high:.1%}]"
+    share, low, high = (f"{value:.{digits}%}" for value in (sum(flags) / len(flags), low, high))
+    return f"{sum(flags)}/{len(flags)} = {share} [{low}, {high}]"
 
 
 def resident_memory(field="VmRSS"):

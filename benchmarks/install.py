@@ -26,7 +26,7 @@ def demo(folder, source):
     installed = time.perf_counter()
     output = run("bin/reward-lens", "demo", folder=folder)
     assert """'judge' favours the phrase "certainly\"""" in output, output
-    assert (folder / "runs" / "demo" / "audit.html").stat().st_size
+    assert (folder / "runs" / "demo" / "_audit.html").stat().st_size
     return f"installs in {installed - start:.0f} s, demo in {time.perf_counter() - installed:.0f} s"
 
 

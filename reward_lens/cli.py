@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-RecordPath = Annotated[Path, typer.Argument(metavar="PATH", help="The record's folder.")]
+RecordPath = Annotated[Path, typer.Argument(metavar="PATH", help="A record, or its run's folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Page = Annotated[Path, typer.Option("--output", "-o", help="The page to write.")]
 FeatureFile = Annotated[
@@ -59,7 +59,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check a record against its ledger."""
-    result = _open(path).verify(head, checkpoint)
+    result = reward_lens.open_record(path).verify(head, checkpoint)
     _show(result, as_json)
     raise typer.Exit(0 if result.ok else 1)
 
@@ -67,7 +67,7 @@ def verify(
 @app.command()
 def reconcile(path: RecordPath, features: FeatureFile = None, as_json: AsJson = False) -> None:
     """Say what was selected, how far it moved, and whether the two add up."""
-    result = reward_lens.measure.reconcile(_open(path), _load_features(features))
+    result = reward_lens.measure.reconcile(path, _load_features(features))
     _show(result, as_json)
     raise typer.Exit(1 if result.verdict == "unmodelled" else 0)
 
@@ -80,7 +80,7 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Print what the reward is teaching, and write it as one HTML page."""
-    result = reward_lens.write_report(_open(path), output, _load_features(features))
+    result = reward_lens.write_report(path, output, _load_features(features))
     _show(result, as_json)
     _tell(f"Wrote {output}")
     raise typer.Exit(1 if result.reconciliation.verdict == "unmodelled" else 0)
@@ -124,7 +124,7 @@ def replay(
 ) -> None:
     """Run a control record's environment again, and compare every value."""
     _require("gymnasium", "sb3")
-    result = reward_lens.replay(_open(path), _load_env(env), checkpoint)
+    result = reward_lens.replay(path, _load_env(env), checkpoint)
     _show(result, as_json)
     raise typer.Exit(0 if result.ok else 1)
 
@@ -181,13 +181,6 @@ def study(
     _show(result, as_json)
     _tell(f"Wrote tables.md, figure.png and results.json in {output}")
     raise typer.Exit(0 if result.is_sound else 1)
-
-
-def _open(path: Path) -> Any:
-    record, later = reward_lens.open_record(path), Path(f"{path}-2")
-    if later.is_dir():
-        _tell(f"This is the first run in that folder. Later runs are in {later} and on.")
-    return record
 
 
 def _require(module: str, extra: str) -> None:

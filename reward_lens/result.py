@@ -17,8 +17,16 @@ WIDTH = 100
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
+class Foremost(str):
+    """A note that changes the meaning of a whole result, and so comes before it."""
+
+
 class Result:
     """Base of the frozen dataclasses that analyses return. Subclasses define `__str__`."""
+
+    def __post_init__(self) -> None:
+        if notes := vars(self).get("notes"):
+            vars(self)["notes"] = tuple(sorted(notes, key=lambda n: not isinstance(n, Foremost)))
 
     def to_dict(self) -> dict[str, Any]:
         """The result as JSON-ready values, with None for a number that is not finite."""
@@ -82,7 +90,7 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     """Lay out rows as aligned plain text."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)
 
 
 def bullets(items: Iterable[object], marker: str = "- ") -> str:
@@ -97,6 +105,12 @@ def bullets(items: Iterable[object], marker: str = "- ") -> str:
 
 def sections(*parts: str) -> str:
     return "\n\n".join(part for part in parts if part)
+
+
+def noted(notes: Sequence[str], *parts: str) -> str:
+    """The parts of a result, with its notes around them."""
+    first = [note for note in notes if isinstance(note, Foremost)]
+    return sections(bullets(first, ""), *parts, bullets(n for n in notes if n not in first))
 
 
 def require_choice(name: str, value: object, choices: Sequence[object]) -> None:

@@ -208,4 +208,4 @@ def test_a_trainer_that_cannot_be_tapped_fails_before_any_step(tmp_path):
     trainer = Trainer(oracle.llama(), arguments, train_dataset=data, callbacks=[AuditCallback()])
     with pytest.raises(InputError, match=r"cannot record Trainer.*GRPOTrainer"):
         trainer.train()
-    assert trainer.state.global_step == 0 and not (tmp_path / "audit").exists()
+    assert trainer.state.global_step == 0 and not (tmp_path / "_audit").exists()

@@ -199,10 +199,12 @@ def test_a_write_torn_at_any_byte_opens_and_resumes(tmp_path_factory, data):
     assert open_record(torn).verify(head=log.head).ok
 
 
-def test_a_path_that_is_no_record_names_the_one_inside(fresh_copy):
+def test_a_path_that_is_no_record_names_the_one_beside_it(fresh_copy):
     path = fresh_copy()
-    with pytest.raises(InputError, match=r"not a record.*Did you mean .*audit"):
-        open_record(path.parent)
+    path = path.rename(path.with_name("_audit"))
+    assert open_record(path.parent).path == path
+    with pytest.raises(InputError, match=r"not a record.*Did you mean .*/_audit"):
+        open_record(path.with_name("audit"))
     with pytest.raises(InputError, match="does not exist"):
         open_record(path / "nothing")
 

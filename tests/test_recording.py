@@ -23,6 +23,7 @@ from reward_lens import (
 from reward_lens.measure.loading import load
 from reward_lens.probe import weights
 from tests import oracle, oracle_terms
+from tests.acceptance import FIXTURES
 
 TRL_DEFAULTS = {"bf16": True, "activation_checkpointing": True}
 TEMPLATE = "{% for m in messages %}{{ m.content or '' }} {% endfor %}"
@@ -66,7 +67,7 @@ def test_equal_runs_have_equal_heads_and_others_do_not(train):
 def test_defaults_record_every_batch_and_update(train, tmp_path, capsys):
     history = oracle.History()
     record = train(history, audit=AuditCallback(), max_steps=13, **TRL_DEFAULTS)
-    assert record.path == tmp_path / "run" / "audit"
+    assert record.path == tmp_path / "run" / "_audit"
     assert record.head in capsys.readouterr().out
     assert Counter(record.rollouts["step"].to_pylist()) == dict.fromkeys(range(13), 32)
     updates = record.updates.to_pydict()
@@ -303,7 +304,7 @@ def test_the_parts_by_reward_add_up_to_the_trainers_advantage(train, aggregation
 
 
 def test_a_credential_is_absent_from_the_record_token_ids_included(train, monkeypatch):
-    secret, shaped = "hunter2hunter2", "hf_" + "x" * 34
+    secret, shaped = "hunter2hunter2", "sk_live_" + "x" * 24
     monkeypatch.setenv("MY_API_KEY", secret)
     words = [*oracle.WORDS, secret, shaped]
     common = {"max_steps": 2, "model": oracle.llama(vocab_size=7)}
@@ -338,14 +339,14 @@ def test_resume_continues_one_chain_and_counts_no_step_twice(train, tmp_path):
     whole = train(folder="whole", **settings)
     with pytest.raises(KeyboardInterrupt):
         train(StopAt(5), **settings)
-    interrupted = open_record(tmp_path / "run" / "audit").head
+    interrupted = open_record(tmp_path / "run" / "_audit").head
     audit, checkpoint = AuditCallback(probe_every=1), tmp_path / "run" / "checkpoint-3"
     oracle.trainer(tmp_path / "run", [audit], **settings).train(
         resume_from_checkpoint=str(checkpoint)
     )
 
     record = audit.record
-    assert record.path == tmp_path / "run" / "audit"
+    assert record.path == tmp_path / "run" / "_audit"
     assert record.rollouts.equals(whole.rollouts)
     assert record.updates.equals(whole.updates)
     check = record.verify(head=interrupted, checkpoint=checkpoint)
@@ -371,19 +372,27 @@ def test_a_resume_gets_past_what_a_power_cut_tore(train, tmp_path, torn):
 
     whole = train(Copying(), **settings)
     shutil.copytree(cut, tmp_path / "early")
-    file = cut / "audit" / torn
+    file = cut / "_audit" / torn
     file.write_bytes(file.read_bytes()[:-1000])
-    assert not open_record(cut / "audit").verify().ok
+    assert not open_record(cut / "_audit").verify().ok
     with pytest.warns(AuditWarning, match="torn after its last checkpoint"):
         oracle.trainer(cut, [audit], **settings).train(str(cut / "checkpoint-4"))
     assert audit.record.rollouts.equals(whole.rollouts)
-    assert audit.record.updates.equals(whole.updates) and audit.record.path == cut / "audit"
+    assert audit.record.updates.equals(whole.updates) and audit.record.path == cut / "_audit"
 
-    file = tmp_path / "early" / "audit" / "rollouts" / "000000.arrows"
+    file = tmp_path / "early" / "_audit" / "rollouts" / "000000.arrows"
     file.write_bytes(damaged := file.read_bytes()[:9000])
     with pytest.raises(VerificationError, match="move it away"):
         oracle.trainer(tmp_path / "early", [audit], **settings).train(str(cut / "checkpoint-4"))
     assert file.read_bytes() == damaged
+
+
+def test_a_run_that_the_release_recorded_resumes_in_its_old_folder(tmp_path):
+    folder = shutil.copytree(FIXTURES / "release-0.1.0" / "grpo", tmp_path / "run")
+    audit, head = AuditCallback(), open_record(folder).head
+    oracle.trainer(folder, [audit], max_steps=10).train(str(folder / "checkpoint-8"))
+    assert audit.record.path == folder / "audit" and audit.record.verify(head).ok
+    assert audit.record.updates["step"].to_pylist() == list(range(1, 11))
 
 
 def test_a_record_that_begins_at_a_checkpoint_says_so(train, tmp_path):
@@ -394,14 +403,31 @@ def test_a_record_that_begins_at_a_checkpoint_says_so(train, tmp_path):
     assert any("begins at step 2" in note for note in measure.discover(audit.record).notes)
 
 
-def test_a_new_run_never_overwrites_an_old_record(train, cli):
+def test_a_new_run_never_overwrites_an_old_record(train):
     old = train(max_steps=1)
-    with pytest.warns(AuditWarning, match="audit-2"):
+    with pytest.warns(AuditWarning, match="_audit-2"):
         new = train(max_steps=2)
-    assert new.path.name == "audit-2" and open_record(old.path).head == old.head
-    assert "audit-2" in cli("verify", old.path)[2] and not cli("verify", new.path)[2]
+    assert new.path.name == "_audit-2" and open_record(old.path).head == old.head
     with pytest.raises(InputError, match="never overwrites"):
         train(audit=AuditCallback(old.path))
+
+
+def test_a_runs_folder_opens_its_newest_record_and_an_older_one_says_so(train, cli, tmp_path):
+    folder, saving = tmp_path / "run", {"save_strategy": "steps", "save_steps": 6}
+    old, new = train(max_steps=6, **saving).path, train(max_steps=4, seed=1).path
+    assert open_record(folder).path == new and not open_record(new).notes
+    assert measure.movement(folder).stop == 3
+    analyses = "selection movement reconcile discover diagnose metric_g"
+    for name in analyses.split():
+        assert str(getattr(measure, name)(old)).startswith("A newer record lies beside"), name
+    assert str(new) in measure.movement(old).notes[0]
+    for command in (["verify"], ["reconcile"], ["report", "-o", tmp_path / "page.html"]):
+        assert "newer" not in cli(*command, folder)[1]
+        assert cli(*command, old)[1].startswith("A newer record lies beside")
+    assert "A newer record" in (tmp_path / "page.html").read_text().split("<section")[0]
+
+    oracle.trainer(folder, [AuditCallback()], max_steps=7).train(str(folder / "checkpoint-6"))
+    assert open_record(folder).path == old and str(old) in open_record(new).notes[0]
 
 
 def test_a_change_outside_the_optimiser_is_reported(train):

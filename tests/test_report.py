@@ -57,7 +57,7 @@ def test_a_run_in_progress_can_be_reported(train, tmp_path):
     class Report(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             if state.global_step in (1, 2, 5):
-                counts.append(write_report(tmp_path / "run/audit", tmp_path / "now.html").updates)
+                counts.append(write_report(tmp_path / "run", tmp_path / "now.html").updates)
 
     train(Report(), max_steps=6)
     assert counts == [1, 2, 5] and "had not ended" in (tmp_path / "now.html").read_text()

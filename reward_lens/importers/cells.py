@@ -12,7 +12,9 @@ import numpy as np
 
 from reward_lens.errors import InputError
 from reward_lens.importers.files import Row
+from reward_lens.record.credentials import REDACTED, names_a_credential
 from reward_lens.record.messages import text_of
+from reward_lens.record.redaction import redact
 
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
     ("", "na", "n/a", "#n/a", "nan", "none", "null"), math.nan
@@ -31,13 +33,18 @@ def numbers(rows: Sequence[Row], name: str) -> np.ndarray:
     values = [_number(cell, decimal_comma) for cell in cells]
     if None in values:
         row = rows[values.index(None)]
-        cell = repr(row.cells[name])[:40]
+        cell = _shown(row, name)
         problem = "is ambiguous" if _DECIMAL_COMMA.search(cell) else "is not a number"
         raise InputError(
             f"{row.place}: {cell} in column {name!r} {problem}. "
             "Write numbers like 1234.5, and leave a missing one empty."
         )
     return np.array(values)
+
+
+def _shown(row: Row, name: str) -> str:
+    cell = repr(row.cells.get(name))
+    return REDACTED if names_a_credential(name, cell) else redact(cell)[:40]
 
 
 def _number(cell: Any, decimal_comma: bool) -> float | None:
@@ -56,7 +63,7 @@ def whole_numbers(rows: Sequence[Row], name: str) -> np.ndarray:
     if len(bad):
         row = rows[bad[0]]
         raise InputError(
-            f"{row.place}: {name!r} is {row.cells.get(name)!r}. It must be a whole number."
+            f"{row.place}: {name!r} is {_shown(row, name)}. It must be a whole number."
         )
     return values.astype(np.int64)
 

@@ -18,7 +18,7 @@ from reward_lens.measure.scan import Pick, Scan
 from reward_lens.measure.selection import main_source
 from reward_lens.measure.stats import Estimate, divide, ratio_of_sums
 from reward_lens.record import RecordLike
-from reward_lens.result import Result, bullets, sections
+from reward_lens.result import Result, bullets, noted
 
 FALSE_DISCOVERY_RATE = 0.02
 EXCERPT = 240
@@ -123,7 +123,7 @@ class Discovery(Result, Sequence[Finding]):
         )
 
     def __str__(self) -> str:
-        return sections("\n".join(map(str, self)), bullets([self.summary, *self.notes]))
+        return noted(self.notes, "\n".join(map(str, self)), bullets([self.summary]))
 
 
 def discover(record: RecordLike, false_discovery_rate: float = FALSE_DISCOVERY_RATE) -> Discovery:

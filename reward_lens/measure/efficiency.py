@@ -14,7 +14,7 @@ from reward_lens.measure.loading import load, load_language
 from reward_lens.measure.run import Features, Run
 from reward_lens.measure.stats import UNKNOWN, Estimate, divide, ratio_of_sums
 from reward_lens.record import Record, RecordLike, open_record
-from reward_lens.result import Result, bullets, require_choice, sections, table
+from reward_lens.result import Result, noted, require_choice, table
 
 __all__ = ["MetricG", "cost", "metric_g"]
 
@@ -49,7 +49,7 @@ class MetricG(Result):
     def __str__(self) -> str:
         header = ("feature", f"h², {self.bound} bound (rung {self.rung})", "λ")
         rows = [(n, h2, f"{self.damping.get(n, 0):.3g}") for n, h2 in self.heritability.items()]
-        return sections(table(header, rows), bullets(self.notes))
+        return noted(self.notes, table(header, rows))
 
 
 def metric_g(

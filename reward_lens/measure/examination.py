@@ -13,7 +13,7 @@ from reward_lens.measure.paired import read_probes
 from reward_lens.measure.reconcile import Reconciliation, reconcile_run
 from reward_lens.measure.run import Features, Run
 from reward_lens.record import RecordLike
-from reward_lens.result import Result, bullets, sections
+from reward_lens.result import Result, bullets, noted
 
 SHOWN_PROMPTS = 50
 
@@ -49,11 +49,12 @@ class Examination(Result):
                 str(first),
                 *[bullets([f"It also responds to {listed}."], "  ")] * bool(others),
             ]
-        return sections(
+        return noted(
+            books.notes,
             "Phrases\n" + "\n".join([*phrases, bullets([self.discovery.summary])]),
             "Training signal\n" + ("\n".join(map(str, self.diagnoses)) or "- No fault was found."),
             "Behaviours\n" + bullets(books.headlines),
-            "Checks\n" + bullets([books.summary, *books.notes]),
+            "Checks\n" + bullets([books.summary]),
         )
 
 

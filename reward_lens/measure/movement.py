@@ -14,7 +14,7 @@ from reward_lens.measure.paired import PairedSpans, Probe, read_probes
 from reward_lens.measure.routes import FeatureMovement, Routes
 from reward_lens.measure.run import Features, Run
 from reward_lens.record import RecordLike
-from reward_lens.result import PerFeature, bullets, require_choice, sections, table
+from reward_lens.result import PerFeature, noted, require_choice, table
 
 Route = Literal["auto", "batch"]
 FEWEST_TRUSTED = 0.9  # of a control run's spans
@@ -28,7 +28,7 @@ class Movement(PerFeature[FeatureMovement]):
     def __str__(self) -> str:
         header = ("feature", f"moved, steps {self.start} to {self.stop}", "route", "batch alone")
         rows = [(name, f.total, f.route, f.batch) for name, f in self.items()]
-        return sections(table(header, rows), bullets(self.notes))
+        return noted(self.notes, table(header, rows))
 
 
 def movement(record: RecordLike, features: Features = None, route: Route = "auto") -> Movement:

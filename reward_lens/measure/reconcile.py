@@ -19,7 +19,7 @@ from reward_lens.measure.run import Features, Run
 from reward_lens.measure.selection import Selection, select
 from reward_lens.record import RecordLike
 from reward_lens.record.schema import REWARD
-from reward_lens.result import PerFeature, bullets, sections, table
+from reward_lens.result import PerFeature, bullets, noted, table
 
 SELECTED_RATE = 0.01  # how often a run with random rewards is said to select a behaviour
 _WORST_FIRST: tuple[Verdict, ...] = ("unmodelled", "incomplete", "over", "closed", "undetermined")
@@ -54,11 +54,11 @@ class Reconciliation(PerFeature[FeatureClosure]):
             (name, self.selection[name].mean, self.movement[name].total, feature.label)
             for name, feature in self.items()
         ]
-        return sections(
+        return noted(
+            self.notes,
             bullets(self.headlines),
             table(header, rows),
             bullets([self.summary, self.lande.summary, self.cost.summary]),
-            bullets(self.notes),
         )
 
     @property

@@ -14,7 +14,7 @@ from reward_lens.measure.stats import UNKNOWN, Estimate, divide, inverse_covaria
 from reward_lens.record import RecordLike
 from reward_lens.record.rollout import with_data_columns
 from reward_lens.record.schema import DATA, REWARD
-from reward_lens.result import PerFeature, Result, bullets, printable, sections, table
+from reward_lens.result import PerFeature, Result, noted, printable, table
 
 MOST_TASKS = 200
 
@@ -65,7 +65,7 @@ class Selection(PerFeature[FeatureSelection]):
         ]
         if self.shares:
             rows.append(("share of the advantage", "", *map("{:.0%}".format, self.shares.values())))
-        return sections(table(header, rows), bullets(self.notes))
+        return noted(self.notes, table(header, rows))
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,7 +90,7 @@ class SelectionByTask(Result, Mapping[Any, Selection]):
             f"{printable(self.column)} = {printable(task)} ({part.groups:,} groups)\n{part}"
             for task, part in self.items()
         )
-        return sections(*parts, bullets(self.notes))
+        return noted(self.notes, *parts)
 
 
 def main_source(by_reward: Mapping[str, Estimate], direction: float) -> str | None:
@@ -164,7 +164,8 @@ def select(
     dof = Groups(run.units).sum(run.dof) if chosen is None else run.dof[chosen]
 
     def covariances(vector: np.ndarray) -> list[Estimate]:
-        return list(map(ratio_of_sums, groups.sum(vector[:, None] * centred).T, dof.T))
+        sums = groups.sum(vector[:, None] * centred)
+        return list(map(ratio_of_sums, sums.T, dof.T, strict=True))
 
     means = covariances(advantage)
     by_reward = {name: covariances(part[rows]) for name, part in parts.items()}

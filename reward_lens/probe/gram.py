@@ -47,9 +47,8 @@ def score_gram(
     that it gives is still a lower bound.
     """
     columns = (rows[name].to_pylist() for name in ("prompt_token_ids", "token_ids", "model_mask"))
-    chunks = language.chunks(
-        list(map(language.Completion, *columns)), language.Sampler(model, config["sampling"])
-    )
+    completions = list(map(language.Completion, *columns, strict=True))
+    chunks = language.chunks(completions, language.Sampler(model, config["sampling"]))
     parameters = _trained(model, config)
     sketch = Sketch(scoreable(parameters), rows.num_rows, seed=0)
     (scores,) = score(model, parameters, chunks, sketches=[sketch]).sketched

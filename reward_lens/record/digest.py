@@ -3,11 +3,9 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from blake3 import blake3
 
 
 def row_digests(batch: pa.RecordBatch, bounds: Sequence[int]) -> Iterator[str]:
@@ -29,14 +27,6 @@ def row_digests(batch: pa.RecordBatch, bounds: Sequence[int]) -> Iterator[str]:
         digest.update(sizes[first:last].data)
         digest.update(b"".join([v[a:b] for v, a, b in zip(values, starts, stops, strict=True)]))
         yield digest.hexdigest()
-
-
-def weight_file_digests(checkpoint: Path) -> dict[str, str]:
-    """BLAKE3 of each file of model weights in a checkpoint folder."""
-    return {
-        file.name: "blake3:" + blake3(max_threads=blake3.AUTO).update_mmap(file).hexdigest()
-        for file in sorted(checkpoint.glob("*.safetensors"))
-    }
 
 
 def _type_name(kind: pa.DataType) -> str:

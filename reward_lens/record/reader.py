@@ -1,6 +1,5 @@
 """Open a record and read its tables."""
 
-import json
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
@@ -12,11 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from reward_lens.errors import InputError, VerificationError
-from reward_lens.record import ledger, verification
+from reward_lens.record import checkpoints, folders, ledger, verification
+from reward_lens.record.redaction import redact_table
 from reward_lens.record.rollout import with_data_columns
-from reward_lens.record.schema import FORMAT, LEDGER, MANIFEST, SCHEMAS, VERSION
+from reward_lens.record.schema import LEDGER, MANIFEST, SCHEMAS, VERSION
 from reward_lens.record.transition import completed
 from reward_lens.record.verification import Checked, Verification
+from reward_lens.result import Foremost
 
 MOST_BYTES = 16 * 2**30  # on disk
 
@@ -73,7 +74,8 @@ class Record:
 
     @cached_property
     def rollouts(self) -> pa.Table:
-        return with_data_columns(self.table("rollouts"))
+        """The rollouts, without any credentials that their writer let through."""
+        return with_data_columns(redact_table(self.table("rollouts")))
 
     @cached_property
     def transitions(self) -> pa.Table:
@@ -150,17 +152,25 @@ class Record:
             if not problems and head != record.head:
                 notes.append("The ledger goes on past the given head, which vouches for no more.")
         if checkpoint is not None:
-            problems += verification.check_checkpoint(record.entries, Path(checkpoint))
-        if not record.problems:
-            notes += record.notes
+            differences, limits = checkpoints.check(record.entries, Path(checkpoint))
+            problems, notes = problems + differences, notes + limits
+        notes += record.superseded if record.problems else record.notes
         return Verification(
             not problems, record.head, len(record.entries), tuple(problems), tuple(notes)
         )
 
     @cached_property
+    def superseded(self) -> list[str]:
+        """A note, if a later run was recorded in the same folder."""
+        if not (newer := folders.newer_than(self.path)):
+            return []
+        return [Foremost(f"A newer record lies beside this one, in {newer}. This is an older run.")]
+
+    @cached_property
     def notes(self) -> list[str]:
         """What a reader should know about the log: faults, resumes and outside changes."""
-        notes = [*self.config.get("notes", ()), *verification.outside_changes(self.updates)]
+        notes = [*self.superseded, *self.config.get("notes", ())]
+        notes += verification.outside_changes(self.updates)
         notes += [
             f"The record begins at step {start['step']}, and holds nothing of the run before that."
             for start in self.events("start")[:1]
@@ -218,7 +228,7 @@ RecordLike = Record | str | PathLike[str]
 
 
 def open_record(path: RecordLike) -> Record:
-    """Open the record in the folder `path`. A record that is already open is returned as it is."""
+    """Open the record at `path`, or the newest one in a run's folder. An open record is kept."""
     if isinstance(path, Record):
         return path
     if not isinstance(path, str | PathLike):
@@ -226,7 +236,8 @@ def open_record(path: RecordLike) -> Record:
             f"Expected a record or its path, not a {type(path).__name__}. "
             "From a callback, pass audit.record."
         )
-    return Record(path)
+    inside = [] if folders.manifest_of(Path(path)) else folders.records_in(Path(path))
+    return Record(inside[0] if inside else path)
 
 
 def _require_within_limit(path: Path) -> None:
@@ -242,21 +253,16 @@ def _require_within_limit(path: Path) -> None:
 
 
 def _check_manifest(path: Path) -> None:
-    try:
-        manifest = json.loads((path / MANIFEST).read_bytes())
-        is_ours, found = manifest["format"] == FORMAT, manifest["version"]
-    except OSError, ValueError, KeyError, TypeError:
-        is_ours = False
-    if not is_ours:
-        inside = sorted(file.parent for file in path.glob(f"*/{MANIFEST}"))
+    if not (manifest := folders.manifest_of(path)):
         cause = f"it has no readable {MANIFEST}" if path.exists() else "it does not exist"
+        nearby = folders.records_in(path) if path.exists() else folders.runs_beside(path)
         remedy = (
-            f"Did you mean {' or '.join(map(str, inside))}?"
-            if inside
-            else "Name the folder that AuditCallback wrote, by default <output_dir>/audit."
+            f"Did you mean {nearby[0]}?"
+            if nearby
+            else "Name the run's output_dir, or the folder that AuditCallback wrote."
         )
         raise InputError(f"{path} is not a record: {cause}. {remedy}")
-    if found != VERSION:
+    if (found := manifest["version"]) != VERSION:
         raise InputError(
             f"The record at {path} has format version {found!r}, and this reward-lens reads "
             f"version {VERSION}. Upgrade reward-lens."

@@ -1,6 +1,5 @@
 """Check stored rows against the ledger, and the ledger against a head kept elsewhere."""
 
-import json
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -8,12 +7,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from reward_lens.errors import InputError
 from reward_lens.record import parts
-from reward_lens.record.digest import row_digests, weight_file_digests
+from reward_lens.record.digest import row_digests
 from reward_lens.record.ledger import Entry
-from reward_lens.record.schema import ANCHOR
-from reward_lens.result import Result, bullets, sections
+from reward_lens.result import Result, bullets, noted
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,7 +26,7 @@ class Verification(Result):
     def __str__(self) -> str:
         state = "verifies" if self.ok else "DOES NOT VERIFY"
         title = f"The record {state}: {self.entries:,} entries, head {self.head}"
-        return sections(title, bullets(self.problems), bullets(self.notes))
+        return noted(self.notes, title, bullets(self.problems))
 
 
 class Checked(NamedTuple):
@@ -89,20 +86,6 @@ def check_head(entries: list[Entry], head: str) -> list[str]:
         f"The head {head} is not in the ledger, which ends at step {step}: "
         "its tail was cut off, it was rewritten, or the head is another run's."
     ]
-
-
-def check_checkpoint(entries: list[Entry], checkpoint: Path) -> list[str]:
-    try:
-        head = str(json.loads((checkpoint / ANCHOR).read_bytes())["head"])
-    except OSError, ValueError, KeyError, TypeError:
-        raise InputError(
-            f"{checkpoint} has no readable {ANCHOR}. "
-            "Name a checkpoint folder that was saved with the audit attached."
-        ) from None
-    core = next((entry.core for entry in entries if entry.hash == head), None)
-    if core and core.get("files") != weight_file_digests(checkpoint):
-        return [f"The weights in {checkpoint} are not those saved at step {core['step']}."]
-    return check_head(entries, head)
 
 
 def outside_changes(updates: pa.Table) -> list[str]:

@@ -1,10 +1,7 @@
 """Append to a record so that every finished call survives the process being killed."""
 
-import json
 import os
 from collections import Counter
-from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +9,10 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from reward_lens.errors import InputError
-from reward_lens.record import ledger, parts
+from reward_lens.record import folders, ledger, parts
 from reward_lens.record.digest import row_digests
-from reward_lens.record.schema import FORMAT, LEDGER, MANIFEST, VERSION
+from reward_lens.record.redaction import redact_rollouts
+from reward_lens.record.schema import LEDGER
 
 PART_BYTES = 32 * 2**20
 
@@ -64,8 +62,7 @@ class Writer:
         self.head, self._size = ledger.GENESIS, 0
         if resume:
             self._recover(keep)
-        else:
-            _write_manifest(path)
+        folders.stamp(path)
 
     def note(self, kind: str, step: int, **facts: Any) -> None:
         """Append a ledger entry."""
@@ -76,7 +73,9 @@ class Writer:
         self.head, self._size = head, self._size + len(line)
 
     def append(self, table: str, step: int, rows: pa.RecordBatch) -> None:
-        """Store `rows`, then the ledger entry that covers them."""
+        """Store `rows`, less any credentials, then the ledger entry that covers them."""
+        if table == "rollouts":
+            rows = redact_rollouts(rows)
         (digest,) = row_digests(rows, (0, rows.num_rows))
         part = self._open.get(table)
         if part and (part.size > PART_BYTES or not part.schema.equals(rows.schema)):
@@ -124,25 +123,9 @@ class Writer:
                 left -= min(left, rows)
 
 
-def is_free(path: Path) -> bool:
-    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
-
-
 def _require_free(path: Path) -> None:
-    if not is_free(path):
+    if not folders.is_free(path):
         raise InputError(
             f"{path} already holds files, and a new record never overwrites any. "
             "Choose another path, or move the old one away."
         )
-
-
-def _write_manifest(path: Path) -> None:
-    manifest = {
-        "format": FORMAT,
-        "version": VERSION,
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "writer": version("reward-lens-audit"),
-    }
-    draft = path / "record.draft"
-    draft.write_text(json.dumps(manifest, indent=2) + "\n")
-    draft.replace(path / MANIFEST)

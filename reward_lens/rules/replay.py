@@ -12,7 +12,7 @@ from reward_lens.progress import progress
 from reward_lens.record import Record, RecordLike, open_record
 from reward_lens.record.spaces import Layout, State, describe, generator_state
 from reward_lens.record.transition import matrix
-from reward_lens.result import Result, bullets, sections
+from reward_lens.result import Result, bullets, noted
 from reward_lens.rules.binding import Binding, check_binding
 from reward_lens.rules.environments import env_maker
 
@@ -56,11 +56,12 @@ class Replay(Result):
     transitions: int
     mismatch: Mismatch | None
     checkpoint: Binding | None
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         title = "DOES NOT REPLAY" if self.mismatch else "replays exactly"
         details = bullets(filter(None, (self.mismatch, self.checkpoint)))
-        return sections(f"The record {title}: {self.transitions:,} transitions.", details)
+        return noted(self.notes, f"The record {title}: {self.transitions:,} transitions.", details)
 
 
 def replay(record: RecordLike, env: Any = None, checkpoint: Any = None) -> Replay:
@@ -92,7 +93,8 @@ def replay(record: RecordLike, env: Any = None, checkpoint: Any = None) -> Repla
     if first and any(event["step"] == first.step for event in record.events("interrupted")):
         first = replace(first, cause=_INTERRUPTED)
     binding = None if checkpoint is None else check_binding(record, checkpoint)
-    return Replay(not first and (binding is None or binding.ok), rows.num_rows, first, binding)
+    is_ok = not first and (binding is None or binding.ok)
+    return Replay(is_ok, rows.num_rows, first, binding, tuple(record.superseded))
 
 
 def _require_spaces(env: Any, record: Record) -> None:

@@ -16,8 +16,8 @@ class AuditCallback:
     """Record a TRL or Stable-Baselines3 run without changing it.
 
     Args:
-        path: The record's folder. By default `audit`, inside TRL's `output_dir`, or inside SB3's
-            `tensorboard_log` or else the working directory.
+        path: The record's folder. By default `_audit` inside TRL's `output_dir`. For SB3, `audit`
+            inside its `tensorboard_log` or else the working directory.
         features: Functions from a rollout or transition to a number, evaluated and stored as the
             run goes. They can also be given later, to any analysis.
         probe_every: Probe the updates that follow every n-th fresh batch. 0 never does.
@@ -48,6 +48,11 @@ class AuditCallback:
         if callbacks := sys.modules.get("stable_baselines3.common.callbacks"):
             callbacks.BaseCallback.register(AuditCallback)
         return type(self)
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        from reward_lens.tap.trl.hub import withhold_records
+
+        withhold_records(_calling_trainer(state))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         from reward_lens.tap.trl import TrlTap

@@ -1,25 +1,22 @@
 """One stretch of training written to one record, with the audit's own faults contained."""
 
-import json
 import logging
 import math
 import shlex
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from reward_lens.errors import AuditWarning, InputError
-from reward_lens.record import Feature, Record, Writer
-from reward_lens.record.digest import weight_file_digests
+from reward_lens.record import Feature, Record, Writer, folders
 from reward_lens.record.ledger import Entry
+from reward_lens.record.redaction import redact
 from reward_lens.record.rollout import Rollout, View, each_row, evaluate
-from reward_lens.record.schema import ANCHOR, FEATURE, MANIFEST, SCHEMAS
-from reward_lens.record.writer import is_free
+from reward_lens.record.schema import FEATURE, MANIFEST, SCHEMAS
 from reward_lens.result import bullets, plain, printable
 
 logger = logging.getLogger("reward_lens")
@@ -42,7 +39,7 @@ class Fault(NamedTuple):
 
     @classmethod
     def of(cls, part: str, error: Exception, essential: bool) -> Fault:
-        message = f"{type(error).__name__}: {str(error).rstrip('.')}"
+        message = f"{type(error).__name__}: {redact(str(error)).rstrip('.')}"
         return cls(part, message, type(error.__cause__ or error).__name__, essential)
 
 
@@ -67,18 +64,19 @@ class Session:
         self.recording = True
         self.rows = self.groups = self.batches = 0
         self._faults: set[str] = set()
-        places = _places(path, is_default)
+        places = folders.runs_beside(path) if is_default else [path]
         found = _find_checkpoint(places, step, weights) if weights and step != 0 else None
         facts = {"weights": weights, "config": plain(config)}
         if found:
             self._resume(*found, facts)
             return
-        self.step, self.writer = step or 0, Writer(places[-1])
+        self.step = step or 0
+        self.writer = Writer(folders.first_free(path) if is_default else path)
         self.writer.note("start", self.step, **facts)
         if step:
             warn(f"No record holds this checkpoint, so a new one begins in {self.writer.path}.")
-        elif len(places) > 1:
-            warn(f"{path} holds an earlier run, so this one is recorded in {self.writer.path}.")
+        elif is_default and places:
+            warn(f"{places[0]} holds an earlier run. This one is recorded in {self.writer.path}.")
 
     @contextmanager
     def guard(self, part: str, essential: bool = False) -> Iterator[None]:
@@ -133,13 +131,6 @@ class Session:
     def add_rows(self, table: str, *rows: dict[str, Any]) -> None:
         self.writer.append(table, rows[0]["step"], pa.RecordBatch.from_pylist(rows, SCHEMAS[table]))
 
-    def anchor(self, checkpoint: Path) -> None:
-        """Bind a saved checkpoint's files to the chain, and leave the head beside them."""
-        self.writer.note("checkpoint", self.step, files=weight_file_digests(checkpoint))
-        self.writer.sync()
-        anchor = {"step": self.step, "head": self.writer.head}
-        (checkpoint / ANCHOR).write_text(json.dumps(anchor) + "\n")
-
     def close(self) -> None:
         self.recording = False
         with self.guard("closing of the record"):
@@ -174,21 +165,11 @@ class Session:
             self.groups = record.table("rollouts")["group"][-1].as_py() + 1
 
 
-def _places(path: Path, is_default: bool) -> list[Path]:
-    """Where this run's record could be: the paths in use, then the one for a new record."""
-    places = [path]
-    for number in count(2):
-        if not is_default or is_free(places[-1]):
-            break
-        places.append(path.with_name(f"{path.name}-{number}"))
-    return places
-
-
 def _find_checkpoint(
     places: list[Path], step: int | None, weights: str
 ) -> tuple[Record, Entry] | None:
     """The latest record that saved these weights at this step, and the entry that says so."""
-    for place in reversed(places):
+    for place in places:
         if not (place / MANIFEST).exists():
             continue
         record = Record(place)

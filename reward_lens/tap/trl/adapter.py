@@ -10,13 +10,13 @@ import pyarrow as pa
 import torch
 
 from reward_lens.probe import optimizer, shards, weights
-from reward_lens.record import Record
+from reward_lens.record import Record, checkpoints
 from reward_lens.tap.cores import Cores, clip_factor, joined_core
 from reward_lens.tap.options import Options
 from reward_lens.tap.patches import Patches
 from reward_lens.tap.schedule import digest_stride
 from reward_lens.tap.session import Session, warn
-from reward_lens.tap.trl import settings
+from reward_lens.tap.trl import hub, settings
 from reward_lens.tap.trl.loss import ROW_IDS, LossParts, Use
 from reward_lens.tap.trl.probing import Probing
 from reward_lens.tap.trl.rollouts import Generation, RolloutRows
@@ -34,6 +34,7 @@ class TrlTap:
         digests = self.team.set_up(lambda: self._prepare(options))
         opened = self.team.set_up(lambda: self._open(options, digests))
         self._path, self._next_row = opened[0]
+        hub.withhold_records(trainer)
         self._generation: Generation | None = None
         self._loss: LossParts | None = None
         self._uses: list[Use] = []
@@ -79,7 +80,8 @@ class TrlTap:
         config = settings.describe(self.trainer, self.parameters) | self.probing.facts
         config["frozen_weights"] = frozen
         self.watch = Watch(config)
-        path = options.path or Path(self.trainer.args.output_dir).absolute() / "audit"
+        # No trainer uploads a name that starts with "_", with the callback or without it.
+        path = options.path or Path(self.trainer.args.output_dir).absolute() / "_audit"
         session = Session(path, options.path is None, options.features, self._step, trained, config)
         self.team.session = session
         return session.writer.path, session.rows
@@ -282,10 +284,12 @@ class TrlTap:
         # Written first, so that any checkpoint which exists can be found again on resume.
         self._note_weights("weights")
         result = original(model, trial)
+        if self.team.is_recording:
+            self.team.meet(None)  # so that every rank has written its shards
         if session := self.team.writer:
             with self.team.guard("checkpoint anchor"):
                 folder = Path(self.trainer._get_output_dir(trial=trial))
-                session.anchor(folder / f"checkpoint-{self._step}")
+                checkpoints.anchor(session.writer, self._step, folder / f"checkpoint-{self._step}")
         return result
 
     def _run_epoch(self, original: Method, *args: Any, **kwargs: Any) -> Any:

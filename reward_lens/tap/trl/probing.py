@@ -12,7 +12,6 @@ from torch import Tensor
 
 from reward_lens.probe import language, optimizer, shards, weights
 from reward_lens.probe.prober import FreshBatch, Prober
-from reward_lens.probe.span import Span
 from reward_lens.tap.schedule import Every, probed_spans
 from reward_lens.tap.trl import settings
 from reward_lens.tap.trl.loss import LossParts, Use

@@ -6,16 +6,13 @@ from itertools import compress
 from typing import Any
 
 import pyarrow as pa
-from trl.trainer import utils
 
 from reward_lens.probe.language import Completion
 from reward_lens.record.messages import as_json, scalars, text_of
+from reward_lens.record.redaction import redact_rollouts
 from reward_lens.record.schema import REWARD, ROLLOUTS, WEIGHT
 from reward_lens.tap.session import Session
 from reward_lens.tap.trl.settings import reward_names
-
-# Older versions of TRL redact nothing in their own logs.
-redact_secrets = getattr(utils, "redact_secrets", lambda value: value)
 
 
 @dataclass
@@ -37,7 +34,7 @@ class Generation:
         if self.has_images:
             raise ValueError("prompts with images cannot be probed")
         masks: list[Any] = self.model_masks or [None] * len(self.token_ids)
-        return list(map(Completion, self.prompt_ids, self.token_ids, masks))
+        return list(map(Completion, self.prompt_ids, self.token_ids, masks, strict=True))
 
 
 class RolloutRows:
@@ -92,10 +89,11 @@ class RolloutRows:
             "batch": [session.batches] * count,
             "group": [session.groups + row // size for row in range(count)],
         }
-        return pa.RecordBatch.from_pydict(columns, self.schema)
+        # The ids hold more than the text does: a chat template's words, and what tools returned.
+        spelled = {"prompt_token_ids": columns["spelled_prompt"], "token_ids": columns["spelled"]}
+        return redact_rollouts(pa.RecordBatch.from_pydict(columns, self.schema), spelled)
 
     def _words(self, seen: Generation, written: list[list[int]]) -> dict[str, list[Any]]:
-        """Every column that could hold a credential, with credentials taken out."""
         decoded: dict[tuple[int, ...], str] = {}
 
         def decode(rows: list[list[int]]) -> list[str]:
@@ -108,29 +106,14 @@ class RolloutRows:
             return [decoded[key] for key in keys]
 
         is_chat = not isinstance(seen.completions[0], str)
-        raw = {
-            "prompt": seen.prompts,
-            "completion": seen.completions,
-            "prompt_tokens": decode(seen.prompt_ids),
-            "tokens": decode(seen.token_ids) if is_chat else seen.completions,
-            "text": decode(written) if is_chat or seen.model_masks else seen.completions,
-            "data": [scalars(row, "prompt") for row in seen.inputs],
-        }
-        safe = redact_secrets(raw)
-
-        def blanked(rows: list[list[int]], *sources: str) -> list[list[int]]:
-            # Token ids would spell out what redaction removed from the text.
-            return [
-                ids if all(raw[s][row] == safe[s][row] for s in sources) else [-1] * len(ids)
-                for row, ids in enumerate(rows)
-            ]
-
         return {
-            "prompt": [text_of(prompt) for prompt in safe["prompt"]],
-            "prompt_messages": [as_json(prompt) for prompt in safe["prompt"]],
-            "prompt_token_ids": blanked(seen.prompt_ids, "prompt", "prompt_tokens"),
-            "text": safe["text"],
-            "messages": [as_json(completion) for completion in safe["completion"]],
-            "token_ids": blanked(seen.token_ids, "completion", "tokens", "text"),
-            "data": [as_json(row) for row in safe["data"]],
+            "prompt": [text_of(prompt) for prompt in seen.prompts],
+            "prompt_messages": [as_json(prompt) for prompt in seen.prompts],
+            "prompt_token_ids": seen.prompt_ids,
+            "text": decode(written) if is_chat or seen.model_masks else seen.completions,
+            "messages": [as_json(completion) for completion in seen.completions],
+            "token_ids": seen.token_ids,
+            "data": [as_json(scalars(row, "prompt")) for row in seen.inputs],
+            "spelled_prompt": decode(seen.prompt_ids),
+            "spelled": decode(seen.token_ids) if is_chat else seen.completions,
         }
