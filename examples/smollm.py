@@ -9,7 +9,7 @@ import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from reward_lens import AuditCallback, measure
+from reward_lens import AuditCallback, write_report
 
 THINGS = ["a cat", "the moon", "rain", "bread", "a bicycle", "the sea", "a library", "winter"]
 
@@ -38,4 +38,4 @@ GRPOTrainer(
     ),
     callbacks=[audit],
 ).train()
-print(measure.reconcile(audit.record, {"exclaims": lambda r: "!" in r.text}))
+print(write_report(audit.record, "runs/smollm.html"))

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from reward_lens.errors import InputError
 from reward_lens.progress import progress
-from reward_lens.record.writer import is_free
+from reward_lens.record.folders import is_free
 from reward_lens.result import Result, plain, table
 from reward_lens.rules.critics import BACKUPS
 from reward_lens.rules.protocol import quartile_grid
