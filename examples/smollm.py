@@ -34,6 +34,7 @@ GRPOTrainer(
         max_steps=int(sys.argv[1]) if sys.argv[1:] else 20,
         max_completion_length=16,
         use_cpu=not torch.cuda.is_available(),
+        bf16=torch.cuda.is_available(),  # most CPUs emulate it, a hundred times slower
         save_strategy="no",
     ),
     callbacks=[audit],

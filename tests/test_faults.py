@@ -19,7 +19,7 @@ from trl import GRPOTrainer
 
 from reward_lens import AuditCallback, AuditWarning, InputError, measure, write_report
 from reward_lens.probe import weights
-from reward_lens.probe.span import Span
+from reward_lens.probe.sketch import Sketch
 from tests import oracle, simulate
 
 
@@ -148,11 +148,15 @@ def test_input_past_a_limit_is_refused_within_a_memory_cap(tmp_path):
 
 def test_a_probe_fault_inside_the_trainers_backward_pass_drops_its_span(train, monkeypatch):
     settings = {"gradient_accumulation_steps": 2, "steps_per_generation": 1}
-    clean, add, calls = train(folder="clean", **settings), Span.add_gradient, itertools.count()
+    clean, add, calls = train(folder="clean", **settings), Sketch.add, itertools.count()
     failing = 8 * len(clean.config["parameters"]) + 3
-    monkeypatch.setattr(
-        Span, "add_gradient", lambda *a, **k: 1 / (next(calls) - failing) and add(*a, **k)
-    )
+
+    def adding(sketch, total, tensors, *factor):
+        if len(tensors) == 1 and next(calls) == failing:  # as the trainer's pass gives each one
+            raise torch.OutOfMemoryError("planted")
+        add(sketch, total, tensors, *factor)
+
+    monkeypatch.setattr(Sketch, "add", adding)
     record = train(**settings)
     assert record.probes["kernel"].null_count == 2  # the span that ends there, and the next
     assert measure.reconcile(record).verdict == "closed" and record.updates.equals(clean.updates)

@@ -55,18 +55,25 @@ def test_no_record_is_uploaded_during_training_or_after_it(tmp_path, hub, place)
     assert audit.record.verify().ok
 
 
-def test_earlier_records_are_withheld_though_nothing_is_trained(tmp_path, hub):
+def test_earlier_records_are_withheld_though_nothing_is_trained(tmp_path, hub, monkeypatch):
     for name in ("audit", "audit-2"):
         oracle.trainer(tmp_path, [AuditCallback(tmp_path / name)], max_steps=1).train()
-    oracle.trainer(tmp_path, [AuditCallback()]).push_to_hub()
+    monkeypatch.setattr("transformers.trainer.hf_api", lambda: hub)  # as in a new process
+    trainer = oracle.trainer(tmp_path)
+    trainer.add_callback(AuditCallback())
+    trainer.push_to_hub()
     assert hub.files and not hub.holds_a_record()
+    monkeypatch.setattr("transformers.trainer.hf_api", lambda: hub)
     oracle.trainer(tmp_path).push_to_hub()  # the stand-in would have shown them
     assert hub.holds_a_record()
 
 
-def test_a_trainer_without_the_callback_does_not_upload_the_default_folder(tmp_path, hub):
+def test_a_trainer_without_the_callback_does_not_upload_the_default_folder(
+    tmp_path, hub, monkeypatch
+):
     for _ in range(2):
         oracle.trainer(tmp_path, [AuditCallback()], max_steps=1).train()
+    monkeypatch.setattr("transformers.trainer.hf_api", lambda: hub)  # as in a new process
     oracle.trainer(tmp_path).push_to_hub()
     assert hub.files and not hub.holds_a_record()
 

@@ -1,10 +1,12 @@
 """Fused kernels and quantised weights, under which a careless extra pass changes the run."""
 
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig
@@ -84,9 +86,11 @@ class Stateful(BaseFeaturesExtractor):
     def __init__(self, space):
         super().__init__(space, 4)
         self.layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.1))
+        self.generator = torch.Generator().manual_seed(0)
 
     def forward(self, observations):
-        return self.layers(observations)
+        noise = random.random() + np.random.rand() + torch.rand((), generator=self.generator)
+        return self.layers(observations + 0.01 * noise * self.training)
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,7 @@ def test_kill_9_loses_no_finished_step(tmp_path):
     delays = [str(rng.uniform(0, 0.3)) for _ in range(15)]
     subprocess.run([sys.executable, "-c", KILLED, tmp_path, *delays], check=True, timeout=300)
     for folder in tmp_path.iterdir():
-        record, finished = open_record(folder / "audit"), (folder / "finished").stat().st_size
+        record, finished = open_record(folder), (folder / "finished").stat().st_size
         assert record.verify().ok
         assert finished <= record.updates.num_rows <= finished + 1
         assert record.rollouts.num_rows >= 32 * record.updates.num_rows

@@ -425,6 +425,8 @@ def test_a_runs_folder_opens_its_newest_record_and_an_older_one_says_so(train, c
         assert "newer" not in cli(*command, folder)[1]
         assert cli(*command, old)[1].startswith("A newer record lies beside")
     assert "A newer record" in (tmp_path / "page.html").read_text().split("<section")[0]
+    status, printed, _ = cli("verify", folder, "--checkpoint", folder / "checkpoint-6")
+    assert status == 1 and "Verify it against" in " ".join(printed.split())
 
     oracle.trainer(folder, [AuditCallback()], max_steps=7).train(str(folder / "checkpoint-6"))
     assert open_record(folder).path == old and str(old) in open_record(new).notes[0]

@@ -73,4 +73,4 @@ def test_a_report_overwrites_only_an_earlier_report(tmp_path):
 def test_the_demo_names_the_flaw(cli, tmp_path):
     status, out, _ = cli("demo", "--output", tmp_path)
     assert status == 0 and "Phrases\n- The reward 'judge' favours the phrase \"certainly\"." in out
-    assert (tmp_path / "audit.html").exists()
+    assert (tmp_path / "_audit.html").exists()

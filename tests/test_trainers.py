@@ -20,7 +20,10 @@ def patchy(completion_ids, **_):
         (GRPOTrainer, {"beta": 0.1, "bf16": True}),
         (GRPOTrainer, {"num_iterations": 2, "epsilon": 1e-3, "gradient_accumulation_steps": 2}),
         (RLOOTrainer, {"beta": 0.05, "num_iterations": 2, "epsilon": 1e-3}),
-        (RLOOTrainer, {"beta": 0.0, "normalize_advantages": True}),
+        (
+            RLOOTrainer,
+            {"beta": 0.0, "normalize_advantages": True, "gradient_accumulation_steps": 2},
+        ),
     ],
     ids=str,
 )

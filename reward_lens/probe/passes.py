@@ -1,9 +1,11 @@
 """Run forward and backward passes of our own on a model that is in training, and leave no mark."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,14 +16,17 @@ LARGEST_COPIED_BUFFER = 2**16
 
 
 class RandomState:
-    """The state of torch's generators, on the CPU and on the parameters' devices."""
+    """The global generators: Python's, NumPy's, and torch's on the CPU and on each device."""
 
     def __init__(self, parameters: Tensors) -> None:
         devices = {p.device for p in parameters.values() if not (p.is_cpu or p.is_meta)}
+        self._python, self._numpy = random.getstate(), np.random.get_state()
         self._host = torch.get_rng_state()
         self._devices = {d: torch.get_device_module(d).get_rng_state(d) for d in devices}
 
     def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
         torch.set_rng_state(self._host)
         for device, state in self._devices.items():
             torch.get_device_module(device).set_rng_state(state, device)
@@ -30,16 +35,19 @@ class RandomState:
 @contextmanager
 def borrowed(model: nn.Module, parameters: Tensors) -> Iterator[None]:
     """Give the model back with the modes, buffers, gradients and random state that it had."""
-    random = RandomState(parameters)
+    draws = RandomState(parameters)
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
     try:
         for live, kept in attributes:
             if buffers := kept.get("_buffers"):
                 live["_buffers"] = {name: _scratch(buffer) for name, buffer in buffers.items()}
+            live |= {
+                n: own.clone_state() for n, own in kept.items() if type(own) is torch.Generator
+            }
         with _gradients_aside(parameters):
             yield
     finally:
-        random.restore()
+        draws.restore()
         for live, kept in attributes:
             live.clear()
             live.update(kept)

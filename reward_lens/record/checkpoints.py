@@ -16,8 +16,8 @@ from reward_lens.record.writer import Writer
 # Every engine names its weights differently, so all is bound but what is known to hold none.
 # Users edit these files, or delete them to save space.
 _NO_WEIGHTS = re.compile(
-    r"(optimizer|scheduler|rng_state|scaler|training_args|tokenizer)[^/]*(/.*)?"
-    r"|.*\.(json|jinja|md|py|txt)"
+    r"(?!.*\.(safetensors|index\.json)$)"
+    r"((optimizer|scheduler|rng_state|scaler|training_args|tokenizer).*|.*\.(json|jinja|md|py|txt))"
 )
 # A loader could prefer such a file to those that were bound.
 _LOADABLE = (".safetensors", ".bin", ".pt", ".pth", ".distcp", ".ckpt", ".gguf")
@@ -33,7 +33,7 @@ def anchor(writer: Writer, step: int, checkpoint: Path) -> None:
 
 def check(entries: list[Entry], checkpoint: Path) -> tuple[list[str], list[str]]:
     """The problems, and notes on what a pass does not cover."""
-    head = _anchored_head(checkpoint)
+    head = anchored_head(checkpoint)
     if problems := check_head(entries, head):
         return problems, []
     core = next(entry.core for entry in entries if entry.hash == head)
@@ -59,7 +59,7 @@ def check(entries: list[Entry], checkpoint: Path) -> tuple[list[str], list[str]]
     return [], []
 
 
-def _anchored_head(checkpoint: Path) -> str:
+def anchored_head(checkpoint: Path) -> str:
     try:
         return str(json.loads((checkpoint / ANCHOR).read_bytes())["head"])
     except OSError, ValueError, KeyError, TypeError:

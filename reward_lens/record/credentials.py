@@ -15,28 +15,33 @@ _PREFIXES = {
     r"[sr]k_(?:live|test)_|xox[abeprs]-|xapp-": 10,
 }
 _NAME = (
-    r"(?:api|access|secret|private|account|subscription|openai|anthropic|wandb)[_-]?key"
-    r"|passw(?:or)?d|passphrase|secret|token"
+    r"(?:api|access|secret|private|account|subscription|openai|anthropic|wandb)[_ -]?key(?:_base)?"
+    r"|passw(?:or)?d|passphrase|_pass|pwd|secret|token|session_?id|login\(key|[?&]sig"
 )
+_NAME_END = r"key|base|pass|passw(?:or)?d|phrase|pwd|secret|token|session_?id|sig"
 _QUOTE = r"""\\*["']"""  # JSON within JSON escapes it
-_VALUE = r"""[^\s"'\\,;&<>(){}\[\]`]"""
-_ASSIGNED = rf"(?:(?:{_QUOTE})? ?[=:] ?{_QUOTE}|=|: )"
+_ASSIGNED = r"""[\\"'\]*]{0,9} {0,20}(?:: ?str ?=|:=|=>|[=:])\*{0,2} {0,20}"""
+_BARE = r"""[^\s"'\\,;&<>(){}\[\]`]"""
+_QUOTED = r"""[^\s"'\\]"""
 # Letters beside digits or symbols, or a capital within a word: names and numbers have neither.
 _MIXTURE = r"[A-Za-z][0-9!@#$%^*?]|[0-9!@#$%^*?][A-Za-z]|[a-z][A-Z]"
+_ASSIGNMENT_HINT = (
+    rf"""(?i:{_NAME_END})[\\"'\]*]* *(?:: ?str ?=|[=:])[\\"'*=> ]*{_QUOTED}*(?:{_MIXTURE})"""
+)
 _PEM = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
-_BREAK = r"""(?:[\s"'+,]|\\+[nr]?)"""
-# A word's start, which may follow a line break that is written as \n.
-_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
+_BREAK = r"""(?:[\s"'+,#>*|:]|\\+[nr]?|\d{1,5}(?=[\s:|\\]))"""  # with any line number
+# A word's start, which may follow an escaped line break, a colour code or an encoded space.
+_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=[\[\d]m)|(?<=%[0-9A-F]{2}))"
 
 _CREDENTIAL_NAME = re.compile(
     r"(?:(?:api|access|secret|private|account|subscription|openai|anthropic|wandb|aws)[_ -]?key"
-    r"|passw(?:or)?d|passphrase|authorization|credentials?"
+    r"|passw(?:or)?d|passphrase|(?:db|smtp|user|admin)_pass|authorization|credentials?"
     r"|(?:api|app|client|jwt|webhook)[_ -]?secret"
     r"|(?:access|api|auth|bearer|bot|github|hf|hub|refresh|session)[_ -]?token)$",
     re.IGNORECASE,
 )
 _PLACEHOLDER = re.compile(
-    r"[$%{<\[].*|(.)\1*|(?:my|your|the)?[_-]?(?:pass(?:w(?:or)?d)?|pwd?|secret|token)"
+    r"\$[a-z_]\w*|\$?[{<\[(].*|%[s(].*|(.)\1*|(?:my|your|the)?[_-]?(?:pass(?:w(?:or)?d)?|pwd?|secret|token)"
     r"|true|false|none|null|",
     re.IGNORECASE | re.DOTALL,
 )
@@ -57,6 +62,20 @@ def _is_random(value: str) -> bool:
         return False
     mixed = sum(bool(kind.search(value)) for kind in _CLASSES) > 2
     return mixed or len(re.findall(r"\d+", value)) > 1 or len(re.findall("[a-z][A-Z]", value)) > 5
+
+
+def _is_opaque(value: str) -> bool:
+    """With no quotes round it, it must not read as a type, a variable or a formula either."""
+    if re.search("[!@#$%]", value):
+        return _is_random(value)
+    runs = " ".join(re.findall("[A-Za-z0-9]{8,}", value))
+    is_dense = len(re.findall(r"\d+", runs)) > 1 or len(re.findall("[a-z][A-Z]", runs)) > 5
+    is_grouped = re.fullmatch(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4,12}){4}", value)
+    return bool(is_dense or is_grouped) and _is_random(value)
+
+
+def _is_url_password(value: str) -> bool:
+    return _is_given(value) and not re.match(r"\d+[?#]", value)  # a port, and then a query
 
 
 def _is_generated(token: str) -> bool:
@@ -90,7 +109,7 @@ KINDS = (
     *(_prefixed(prefix, fewest) for prefix, fewest in _PREFIXES.items()),
     _kind("A[KS]IA[0-9A-Z]{8}", rf"{_START}(A[KS]IA[0-9A-Z]{{16}})\b"),
     _kind(r"SG\.[\w-]{8}", rf"{_START}(SG\.[\w-]{{16,}}\.[\w-]{{16,}})"),
-    _kind(r"\.eyJ", rf"{_START}(eyJ[\w-]{{8,}}+\.eyJ[\w-]{{4,}}+\.[\w-]*)"),  # a JWT
+    _kind(r"\.eyJ", rf"{_START}(eyJ[\w-]{{8,512}}+\.eyJ[\w-]{{4,}}+\.[\w-]*)"),  # a JWT
     _kind(
         "hooks.slack.com/|/api/webhooks/",
         r"(?:hooks\.slack\.com/services|/api/webhooks)/([\w/-]{24,})",
@@ -106,25 +125,29 @@ KINDS = (
     _kind(
         r"""://[^\s:/@"']*:[^\s/@"']+@""",
         r"""://[^\s:/@"'\\]*+:([^\s/"'\\]+)@(?=[\w\[])""",
+        _is_url_password,
     ),
     _kind(
         r"(?i)bearer [\w.~+/-]{12}|authorization.{2,8}(?:basic|token) ",
         r"(?i:bearer|authorization.{2,8}(?:basic|token)) ([\w.~+/-]{12,}=*)",
         _is_random,
     ),
-    _kind(
-        rf"(?i:key|passw(?:or)?d|passphrase|secret|token){_ASSIGNED}{_VALUE}*(?:{_MIXTURE})",
-        rf"(?i:{_NAME}){_ASSIGNED}({_VALUE}{{8,}}+)(?![(\[])",
+    _kind(_ASSIGNMENT_HINT, rf"(?i:{_NAME}){_ASSIGNED}{_QUOTE}({_QUOTED}{{8,2048}}+)", _is_random),
+    _kind(_ASSIGNMENT_HINT, rf"(?i:{_NAME}){_ASSIGNED}({_BARE}{{8,2048}}+)(?![(\[])", _is_opaque),
+    _kind(  # as a shell lists its variables
+        rf"(?:KEY|PASS|PASSWORD|SECRET|TOKEN)={_BARE}*(?:{_MIXTURE})",
+        rf"(?:API_?KEY|_PASS|PASSWORD|SECRET|_TOKEN)=({_BARE}{{8,256}}+)(?![(\[])",
         _is_random,
     ),
     _kind(
-        "--(?:api-key|password|token) ",
-        rf"""--(?:api-key|password|token) ["']?({_VALUE}{{8,}})""",
+        r"--(?:api-key|password|token) |(?:-u|--user) [\w\"'.@-]+:",
+        rf"""(?:--(?:api-key|password|token) ["']?|(?:-u|--user) [\w"'.@-]+:)({_BARE}{{8,256}})""",
         _is_random,
     ),
+    _kind(r"\d:AA[\w-]{8}", r"\d{8}:(AA[\w-]{32,})"),  # a Telegram bot's token
 )
 # The end of any JSON key that `names_a_credential` might accept.
-KEY_HINT = r'(?i)(?:key|passw(?:or)?d|passphrase|authorization|credentials?|secret|token)": '
+KEY_HINT = r'(?i)(?:key|passw(?:or)?d|pass|passphrase|authorization|credentials?|secret|token)": '
 
 
 def names_a_credential(name: str, value: str) -> bool:

@@ -154,6 +154,13 @@ class Record:
         if checkpoint is not None:
             differences, limits = checkpoints.check(record.entries, Path(checkpoint))
             problems, notes = problems + differences, notes + limits
+            saved = checkpoints.anchored_head(Path(checkpoint))
+            notes += [
+                f"That checkpoint is of the run in {other}. Verify it against that record."
+                for other in (folders.runs_beside(self.path) if differences else ())
+                if other.name != self.path.name
+                and any(e.hash == saved for e in Record(other).entries)
+            ]
         notes += record.superseded if record.problems else record.notes
         return Verification(
             not problems, record.head, len(record.entries), tuple(problems), tuple(notes)
@@ -237,6 +244,8 @@ def open_record(path: RecordLike) -> Record:
             "From a callback, pass audit.record."
         )
     inside = [] if folders.manifest_of(Path(path)) else folders.records_in(Path(path))
+    # A run's own records come before those that were named by hand, such as an import.
+    inside.sort(key=lambda other: not folders.DEFAULT_NAME.fullmatch(other.name))
     return Record(inside[0] if inside else path)
 
 

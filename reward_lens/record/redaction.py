@@ -6,7 +6,7 @@ look closely.
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -22,11 +22,12 @@ _TEXT = ("prompt", "text", *_JSON)
 # Token ids would spell out what was taken from these columns.
 _SPELLED = {"prompt_token_ids": ("prompt", "prompt_messages"), "token_ids": ("text", "messages")}
 _KEY = len(KINDS)
+MOST_TRACED = 64  # of a row's secrets are also sought where nothing marks them
 
 
 def redact(text: str) -> str:
     scanner = _scanner(credentials.from_environment())
-    return _without(list(scanner.secrets(text)), text, scanner)
+    return _without(scanner.traced(scanner.secrets(text)), text, scanner)
 
 
 def redact_rollouts(
@@ -97,6 +98,10 @@ class _Scanner:
             for name, item in value.items():
                 yield from [str(item)] if _is_named(name, item) else self.secrets(item)
 
+    def traced(self, found: Iterable[str]) -> list[str]:
+        distinct = list(filter(credentials.is_distinctive, dict.fromkeys(found)))
+        return [*self.known, *distinct[:MOST_TRACED]]
+
     def _scan(self, text: bytes | memoryview) -> list[tuple[int, int]]:
         """Each hint that is found, and where it ends."""
         hits: list[tuple[int, int]] = []
@@ -115,7 +120,8 @@ def _changed_cells(cells: dict[str, str], scanner: _Scanner) -> dict[str, Any]:
     values = {name: json.loads(cell) if name in _JSON else cell for name, cell in cells.items()}
     if not (secrets := list(scanner.secrets(list(values.values())))):
         return {}
-    safe = {name: _without(secrets, value, scanner) for name, value in values.items()}
+    traced = scanner.traced(secrets)
+    safe = {name: _without(traced, value, scanner) for name, value in values.items()}
     return {
         name: json.dumps(value) if name in _JSON else value
         for name, value in safe.items()
@@ -134,7 +140,7 @@ def _without(secrets: list[str], value: Any, scanner: _Scanner) -> Any:
     if not isinstance(value, str):
         return value
     spans = list(scanner.spans(value))
-    for secret in filter(credentials.is_distinctive, set(secrets)):
+    for secret in secrets:
         spans += (match.span() for match in re.finditer(re.escape(secret), value))
     pieces, done = [], 0
     for start, stop in sorted(spans):
@@ -145,4 +151,7 @@ def _without(secrets: list[str], value: Any, scanner: _Scanner) -> Any:
 
 
 def _is_named(name: str, value: Any) -> bool:
+    if isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return any(_is_named(name, item) for item in items)
     return isinstance(value, str | int) and credentials.names_a_credential(name, str(value))

@@ -49,10 +49,10 @@ class AuditCallback:
             callbacks.BaseCallback.register(AuditCallback)
         return type(self)
 
-    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_push_begin(self, *args: Any, **kwargs: Any) -> None:
         from reward_lens.tap.trl.hub import withhold_records
 
-        withhold_records(_calling_trainer(state))
+        withhold_records()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         from reward_lens.tap.trl import TrlTap

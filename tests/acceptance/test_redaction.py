@@ -6,13 +6,14 @@ import string
 import sysconfig
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from reward_lens import InputError, import_run, open_record, write_report
 from reward_lens.record.redaction import redact
-from tests import ordinary
+from tests import ordinary, simulate
 
 RNG = random.Random(0)
 
@@ -38,6 +39,15 @@ CASES = [
     ('{{"password": "{}"}}', "Tr0ub4dor"),
     ("api_key = '{}'", noise(32, "0123456789abcdef")),
     ("https://api.example/v1?token={}&page=2", noise(24)),
+    ("aws_secret_access_key = {}", noise(40)),
+    ('os.environ["WANDB_API_KEY"] = "{}"', noise(40, "0123456789abcdef")),
+    ('api_key: str = "{}"', noise(24)),
+    ("'password' => '{}'", "$9fK2m(Qx8&LpZ"),
+    ("**API key:** {}", noise(24)),
+    ("DB_PASS={}", "S3cretPass"),
+    ("\x1b[32m{}", "ghp_" + noise(36)),
+    (f"  1\t{PEM}  2\t{{}}\n  3\t-----END RSA PRIVATE KEY-----", noise(64)),
+    ("curl -u admin:{} localhost", noise(14)),
     ("login --password {}", "c0rrect-H0rse"),
 ]
 PROSE = st.text(string.ascii_letters + string.digits + " \n.,:=é漢'\"\\", max_size=40)
@@ -114,6 +124,9 @@ def test_ordinary_code_and_maths_come_through():
         "token = self.tokens[i + 1]; connect(password=settings.DB2_PASSWORD.value)",
         'api_key="YOUR_API_KEY", headers={"Authorization": f"Bearer {token}"}',
         "a risk-adjusted-return-on-capital-2024, .sk-estimator-doc-link-fitted, hf_hub_download",
+        "def f(token: Uint8Array, privateKey: Ed25519PrivateKey): g(password=sha256Hash)",
+        "The secret: 3x^2+2x+1, private_key=k1*G+k2*H and max_token=4096*batch",
+        "http://localhost:3000?email=a@b.example",
         "sorted(rows, key=itemgetter(0)); password: SecretStr; token=base64.b64encode(x)",
     ],
 )
@@ -122,14 +135,15 @@ def test_what_only_resembles_a_credential_stays(text):
 
 
 def test_what_is_shown_from_an_older_record_is_redacted(tmp_path, monkeypatch):
-    secret = CASES[4][1]
+    secret, rng = CASES[4][1], random.Random(0)
     rows = [
-        {"prompt": f"q{i // 4}", "completion": RNG.choice([f"{secret} indeed", "it is so"])}
-        for i in range(200)
+        {"prompt": f"q{i // 4}", "completion": rng.choice([f"{secret} indeed", "it is so"])}
+        for i in range(800)
     ]
+    lengths = np.random.default_rng(0)
     for row in rows:
-        row["reward"] = (secret in row["completion"]) + RNG.random()
-        row["completion"] += " and so on" * RNG.randrange(20)
+        row["reward"] = (secret in row["completion"]) + rng.random()
+        row["completion"] += " " + simulate.sentences(lengths, lengths.integers(5, 40, 1))[0]
     monkeypatch.setattr("reward_lens.record.writer.redact_rollouts", lambda rows: rows)
     record = open_record(imported(tmp_path, rows).path)
     assert secret in str(record.table("rollouts")["text"].to_pylist()) and record.verify().ok

@@ -34,7 +34,8 @@ class TrlTap:
         digests = self.team.set_up(lambda: self._prepare(options))
         opened = self.team.set_up(lambda: self._open(options, digests))
         self._path, self._next_row = opened[0]
-        hub.withhold_records(trainer)
+        hub.withhold_records()
+        hub.withhold_from_logs(trainer)
         self._generation: Generation | None = None
         self._loss: LossParts | None = None
         self._uses: list[Use] = []

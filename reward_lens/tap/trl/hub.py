@@ -13,29 +13,25 @@ from transformers import trainer as trainer_module
 
 from reward_lens.record.folders import manifest_of
 from reward_lens.record.schema import LEDGER, MANIFEST, SCHEMAS
-from reward_lens.tap.patches import Overlay, Patches
+from reward_lens.tap.patches import Overlay
 
 # A record may share its folder with the model, so its own files are named.
 _CONTENTS = (MANIFEST, "record.draft", LEDGER, ".lock", *(f"{table}/*" for table in SCHEMAS))
 
 
-def withhold_records(trainer: Any) -> None:
-    """This is never undone, since users push after training has ended."""
-    for name in ("push_to_hub", "_push_from_checkpoint"):
-        if getattr(getattr(trainer, name), "func", None) is not _push:
-            setattr(trainer, name, partial(_push, getattr(trainer, name)))
-    if scheduler := getattr(trainer, "commit_scheduler", None):  # TRL's, for its completion logs
+def withhold_records() -> None:
+    """For good and for every trainer in this process, since users push after training has ended.
+
+    A trainer writes its patterns into the call, so they can be extended only on the way.
+    """
+    if getattr(trainer_module.hf_api, "func", None) is not _withholding_api:
+        trainer_module.hf_api = partial(_withholding_api, trainer_module.hf_api)
+
+
+def withhold_from_logs(trainer: Any) -> None:
+    """TRL can upload its folder of completion logs on a timer."""
+    if scheduler := getattr(trainer, "commit_scheduler", None):
         scheduler.ignore_patterns = [*scheduler.ignore_patterns, *_patterns(scheduler.folder_path)]
-
-
-def _push(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # The trainer writes its patterns into the call, so they can be extended only on the way.
-    patches = Patches()
-    patches.around(trainer_module, "hf_api", _withholding_api)
-    try:
-        return original(*args, **kwargs)
-    finally:
-        patches.remove()
 
 
 def _withholding_api(original: Callable[[], Any]) -> Any:

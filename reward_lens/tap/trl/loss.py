@@ -11,6 +11,7 @@ from torch import Tensor
 from reward_lens.probe.passes import RandomState
 from reward_lens.probe.weights import Tensors
 from reward_lens.tap.patches import Overlay
+from reward_lens.tap.trl.settings import is_rloo
 
 # Added to the trainer's batch, this tensor follows its rows through shuffling and splitting.
 ROW_IDS = "audit_row_ids"
@@ -74,6 +75,8 @@ class LossParts:
             if kind.__module__.startswith("trl.") and "_compute_loss" in vars(kind)
         )
         self._metrics = trainer._metrics["train"]
+        # GRPO's loss allows for accumulation itself. RLOO's is divided after it is returned.
+        self._divisor = trainer.current_gradient_accumulation_steps if is_rloo(trainer) else 1
         adaptive = getattr(trainer, "use_adaptive_entropy", False)  # RLOO has no entropy bonus
         resting = adaptive and trainer._last_world_entropy > trainer.args.entropy_target
         self.entropy_coef: float = 0.0 if resting else getattr(trainer, "entropy_coef", 0.0)
@@ -147,4 +150,4 @@ class LossParts:
             **changes,
         )
         loss = self._loss(trainer, None, self.inputs | inputs)
-        return torch.autograd.grad(loss, leaves, materialize_grads=True)
+        return torch.autograd.grad(loss / self._divisor, leaves, materialize_grads=True)
