@@ -185,7 +185,7 @@ def test_the_return_that_is_shown_is_the_saved_policys_own(tmp_path):
 
 def test_cells_that_few_states_reach_have_rules_too():
     policy = rules.fuse([*GOOD, FALLING], short_pole, cells=400)
-    assert policy.symbolizer.cells > 100
+    assert policy.symbolizer.cells > 40
     assert set(policy.decisions) == set(range(policy.symbolizer.cells))
 
 

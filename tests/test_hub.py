@@ -29,6 +29,11 @@ class Hub:
         done.set_result(None)
         return done
 
+    def run_as_future(self, function):
+        done = Future()
+        done.set_result(function())
+        return done
+
     def create_commit(self, *, operations, **_):
         self.files |= {Path(operation.path_in_repo) for operation in operations}
 

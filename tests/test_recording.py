@@ -417,7 +417,7 @@ def test_a_runs_folder_opens_its_newest_record_and_an_older_one_says_so(train, c
     old, new = train(max_steps=6, **saving).path, train(max_steps=4, seed=1).path
     assert open_record(folder).path == new and not open_record(new).notes
     assert measure.movement(folder).stop == 3
-    analyses = "selection movement reconcile discover diagnose metric_g"
+    analyses = "selection movement reconcile discover diagnose what_if"
     for name in analyses.split():
         assert str(getattr(measure, name)(old)).startswith("A newer record lies beside"), name
     assert str(new) in measure.movement(old).notes[0]

@@ -47,7 +47,8 @@ def fit_tree(
     is_split = tree.children_left >= 0
     number = np.where(is_split, np.cumsum(is_split) - 1, -np.cumsum(~is_split)).tolist()
     used, direction = np.unique(np.append(tree.feature[is_split], 0), return_inverse=True)
-    for digits in (4, 6, 8, 17):  # the fewest that leave no cell empty
+    exact = -1 - np.array(number)[fitted.apply(states @ directions.T)]
+    for digits in (4, 6, 8, 17):  # the fewest that leave the cells nearly as they were
         splits = zip(
             direction[:-1].tolist(),
             (_rounded(threshold, digits) for threshold in tree.threshold[is_split]),
@@ -56,7 +57,8 @@ def fit_tree(
             strict=True,
         )
         rounded = Tree(frozen(directions[used].tolist()), tuple(splits))
-        if len(np.unique(rounded(states))) == rounded.cells:
+        found = rounded(states)
+        if np.mean(found == exact) > 0.99 and len(np.unique(found)) == rounded.cells:
             break
     return rounded
 
