@@ -9,7 +9,7 @@ REDACTED = "<REDACTED>"
 
 # The services that give their tokens a prefix, and the fewest characters that follow it.
 _PREFIXES = {
-    r"hf_|api_org_|gh[pousr]_|npm_|gsk_|r8_|dop_v1_|shp(?:at|ss)_|dapi|sk_": 30,
+    r"hf_|api_org_|gh[pousr]_|npm_|gsk_|r8_|dop_v1_|shp(?:at|ss)_|dapi|sk_[0-9a-f]{4}": 30,
     r"sk-|xai-|pplx-|nvapi-|tvly-|glpat-|github_pat_|pypi-Ag|wandb_v1_|lsv2_|whsec_|ya29\.": 20,
     r"AIza|GOCSPX-": 24,
     r"[sr]k_(?:live|test)_|xox[abeprs]-|xapp-": 10,
@@ -18,16 +18,16 @@ _NAME = (
     r"(?:api|access|secret|private|account|subscription|openai|anthropic|wandb)[_ -]?key(?:_base)?"
     r"|passw(?:or)?d|passphrase|_pass|pwd|secret|token|session_?id|login\(key|[?&]sig"
 )
-_NAME_END = r"key|base|pass|passw(?:or)?d|phrase|pwd|secret|token|session_?id|sig"
 _QUOTE = r"""\\*["']"""  # JSON within JSON escapes it
 _ASSIGNED = r"""[\\"'\]*]{0,9} {0,20}(?:: ?str ?=|:=|=>|[=:])\*{0,2} {0,20}"""
 _BARE = r"""[^\s"'\\,;&<>(){}\[\]`]"""
 _QUOTED = r"""[^\s"'\\]"""
 # Letters beside digits or symbols, or a capital within a word: names and numbers have neither.
 _MIXTURE = r"[A-Za-z][0-9!@#$%^*?]|[0-9!@#$%^*?][A-Za-z]|[a-z][A-Z]"
-_ASSIGNMENT_HINT = (
-    rf"""(?i:{_NAME_END})[\\"'\]*]* *(?:: ?str ?=|[=:])[\\"'*=> ]*{_QUOTED}*(?:{_MIXTURE})"""
-)
+_DENSE = r"\d[A-Za-z+/-]+\d|[!@#$%]|(?:[a-z][A-Z][A-Za-z\d+/]*){3}"
+# The names' ends alone, since a hint takes time to compile for every alternative.
+_NAME_END = r"key|y_base|_pass|passw(?:or)?d|phrase|pwd|secret|token|n_?id|[?&]sig"
+_NAMED = rf"""(?i:{_NAME_END})[\\"'\]*]* *(?:: ?str ?=|[=:])[*=> ]*"""
 _PEM = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
 _BREAK = r"""(?:[\s"'+,#>*|:]|\\+[nr]?|\d{1,5}(?=[\s:|\\]))"""  # with any line number
 # A word's start, which may follow an escaped line break, a colour code or an encoded space.
@@ -41,7 +41,8 @@ _CREDENTIAL_NAME = re.compile(
     re.IGNORECASE,
 )
 _PLACEHOLDER = re.compile(
-    r"\$[a-z_]\w*|\$?[{<\[(].*|%[s(].*|(.)\1*|(?:my|your|the)?[_-]?(?:pass(?:w(?:or)?d)?|pwd?|secret|token)"
+    r"\$[a-z_]\w*|\$?[{<\[(].*|%[s(].*|(.)\1*"
+    r"|(?:my|your|the)?[_-]?(?:pass(?:w(?:or)?d)?|pwd?|secret|token)"
     r"|true|false|none|null|",
     re.IGNORECASE | re.DOTALL,
 )
@@ -71,7 +72,7 @@ def _is_opaque(value: str) -> bool:
     runs = " ".join(re.findall("[A-Za-z0-9]{8,}", value))
     is_dense = len(re.findall(r"\d+", runs)) > 1 or len(re.findall("[a-z][A-Z]", runs)) > 5
     is_grouped = re.fullmatch(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4,12}){4}", value)
-    return bool(is_dense or is_grouped) and _is_random(value)
+    return bool((is_dense or is_grouped) and re.search(_DENSE, value)) and _is_random(value)
 
 
 def _is_url_password(value: str) -> bool:
@@ -128,12 +129,20 @@ KINDS = (
         _is_url_password,
     ),
     _kind(
-        r"(?i)bearer [\w.~+/-]{12}|authorization.{2,8}(?:basic|token) ",
+        rf"(?i:bearer|authorization.{{2,8}}(?:basic|token)) [\w.~+/-]*(?:{_MIXTURE})",
         r"(?i:bearer|authorization.{2,8}(?:basic|token)) ([\w.~+/-]{12,}=*)",
         _is_random,
     ),
-    _kind(_ASSIGNMENT_HINT, rf"(?i:{_NAME}){_ASSIGNED}{_QUOTE}({_QUOTED}{{8,2048}}+)", _is_random),
-    _kind(_ASSIGNMENT_HINT, rf"(?i:{_NAME}){_ASSIGNED}({_BARE}{{8,2048}}+)(?![(\[])", _is_opaque),
+    _kind(
+        rf"{_NAMED}{_QUOTE}{_QUOTED}*(?:{_MIXTURE})",
+        rf"(?i:{_NAME}){_ASSIGNED}{_QUOTE}({_QUOTED}{{8,2048}}+)",
+        _is_random,
+    ),
+    _kind(
+        rf"{_NAMED}{_BARE}*(?:{_DENSE})",
+        rf"(?i:{_NAME}){_ASSIGNED}({_BARE}{{8,2048}}+)(?![(\[])",
+        _is_opaque,
+    ),
     _kind(  # as a shell lists its variables
         rf"(?:KEY|PASS|PASSWORD|SECRET|TOKEN)={_BARE}*(?:{_MIXTURE})",
         rf"(?:API_?KEY|_PASS|PASSWORD|SECRET|_TOKEN)=({_BARE}{{8,256}}+)(?![(\[])",
