@@ -26,7 +26,9 @@ _QUOTED = r"""[^\s"'\\]"""
 _MIXTURE = r"[A-Za-z][0-9!@#$%^*?]|[0-9!@#$%^*?][A-Za-z]|[a-z][A-Z]"
 _DENSE = r"\d[A-Za-z+/-]+\d|[!@#$%]|(?:[a-z][A-Z][A-Za-z\d+/]*){3}"
 # The names' ends alone, since a hint takes time to compile for every alternative.
-_NAME_END = r"key|y_base|_pass|passw(?:or)?d|phrase|pwd|secret|token|n_?id|[?&]sig"
+_NAME_END = (
+    r"(?:[bcinst(]|te)[_ -]?key|y_base|_pass|passw(?:or)?d|phrase|pwd|secret|token|n_?id|[?&]sig"
+)
 _NAMED = rf"""(?i:{_NAME_END})[\\"'\]*]* *(?:: ?str ?=|[=:])[*=> ]*"""
 _PEM = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
 _BREAK = r"""(?:[\s"'+,#>*|:]|\\+[nr]?|\d{1,5}(?=[\s:|\\]))"""  # with any line number
@@ -99,7 +101,7 @@ def _prefixed(prefix: str, fewest: int) -> Kind:
     body = "[A-Za-z0-9]" if fewest == 30 else r"[A-Za-z0-9_-]"
     tail = r"(?:\.[A-Za-z0-9_-]{16,})*"
     pattern = re.compile(rf"{_START}((?:{prefix}){body}{{{fewest},}}{tail})")
-    return Kind(rf"(?:{prefix}){body}{{10}}", pattern, _is_generated)
+    return Kind(rf"(?:{prefix}){body}{{{min(fewest, 12)}}}", pattern, _is_generated)
 
 
 def _kind(hint: str, pattern: str, accepts: Callable[[str], bool] = _is_given) -> Kind:
