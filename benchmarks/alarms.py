@@ -4,8 +4,8 @@ import numpy as np
 
 from benchmarks.common import over_seeds, rate
 from reward_lens import measure, open_record
-from reward_lens.measure.alarm import FALSE_ALARMS
-from reward_lens.tap.watch import Watch
+from reward_lens.measure.discovery.alarm import FALSE_ALARMS
+from reward_lens.recorder.language.watch import Watch
 from tests import simulate, workloads
 
 

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from reward_lens.importers import import_run
     from reward_lens.record import open_record
     from reward_lens.report import write_report, write_rule_report
-    from reward_lens.rules.replay import replay
+    from reward_lens.envs.replay import replay
     from reward_lens.tap import AuditCallback
-    from reward_lens.tap.control.wrapper import AuditWrapper
+    from reward_lens.tap.wrapper import AuditWrapper
 
 __all__ = [
     "AuditCallback",

@@ -11,10 +11,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from reward_lens import InputError
-from reward_lens.rules import BlindSpotError, FusedPolicy, learning, seeds
-from reward_lens.rules.agreement import opportunity
-from reward_lens.rules.banks import Bank, Rule, admit
-from reward_lens.rules.symbolizers import Grid
+from reward_lens.rules.fusion import learning
+from reward_lens.rules.episodes import seeds
+from reward_lens.rules import BlindSpotError, FusedPolicy
+from reward_lens.rules.auditing.agreement import opportunity
+from reward_lens.rules.policy.banks import Bank, Rule, admit
+from reward_lens.rules.policy.symbolizers import Grid
 
 GRID = Grid(((0.0, 1.0, 2.0),))
 # (cell, action, support, confidence, reward) for each of three banks. Cell 3 is blind.

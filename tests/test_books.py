@@ -9,11 +9,11 @@ from datasets import Dataset
 
 from benchmarks import paired_route
 from reward_lens import AuditCallback, InputError, measure
-from reward_lens.measure.efficiency import cost, metric_g
-from reward_lens.measure.forces import TERMS, measure_forces
-from reward_lens.measure.lande import paired_lande
+from reward_lens.measure.efficiency.metric import cost, metric_g
+from reward_lens.measure.reconcile.forces import TERMS, measure_forces
+from reward_lens.measure.reconcile.lande import paired_lande
 from reward_lens.measure.loading import load
-from reward_lens.measure.paired import read_probes
+from reward_lens.measure.movement.paired import read_probes
 from reward_lens.probe.span import Span
 from tests import oracle, oracle_terms, simulate
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reward_lens import InputError
-from reward_lens.rules import codec
+from reward_lens.rules.auditing import codec
 
 TOKENS = st.lists(st.sampled_from([0, 0, 0, 1, 1, 7, 10**12]), max_size=300)
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from benchmarks import control_movement
 from reward_lens import AuditCallback, InputError, measure, replay, write_report
-from reward_lens.measure.forces import TERMS
+from reward_lens.measure.reconcile.forces import TERMS
 from tests import browser, control
 
 

@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 from reward_lens import measure
 from reward_lens.probe import language, passes, sketch, weights
 from reward_lens.probe.scores import score
-from reward_lens.tap.schedule import probed_spans
+from reward_lens.recorder.schedule import probed_spans
 from tests import oracle, oracle_terms
 
 SIZES = {

@@ -12,10 +12,10 @@ from reward_lens.errors import InputError
 from reward_lens.importers import cells
 from reward_lens.importers.files import Row
 from reward_lens.importers.inference import MATCH, MODES
-from reward_lens.measure.advantage import advantage_parts
-from reward_lens.measure.groups import Groups
+from reward_lens.stats.advantage import advantage_parts
+from reward_lens.stats.groups import Groups
 from reward_lens.record import Record, Writer
-from reward_lens.record.messages import as_json, scalars, text_of
+from reward_lens.recorder.language.messages import as_json, scalars, text_of
 from reward_lens.record.schema import FEATURE, REWARD, ROLLOUTS, WEIGHT
 
 ROWS_AN_ENTRY = 4096

@@ -13,7 +13,7 @@ import numpy as np
 from reward_lens.errors import InputError
 from reward_lens.importers.files import Row
 from reward_lens.record.credentials import REDACTED, names_a_credential
-from reward_lens.record.messages import text_of
+from reward_lens.recorder.language.messages import text_of
 from reward_lens.record.redaction import redact
 
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(

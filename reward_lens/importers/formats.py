@@ -13,7 +13,7 @@ from reward_lens.importers import cells, inference, roles
 from reward_lens.importers.build import Imported
 from reward_lens.importers.files import Row, read_rows
 from reward_lens.importers.roles import ColumnMap
-from reward_lens.measure.groups import Groups
+from reward_lens.stats.groups import Groups
 from reward_lens.progress import progress
 
 _NEEDED = {

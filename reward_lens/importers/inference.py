@@ -7,8 +7,8 @@ import numpy as np
 from scipy import optimize
 
 from reward_lens.errors import InputError
-from reward_lens.measure.advantage import advantage_parts
-from reward_lens.measure.groups import Groups
+from reward_lens.stats.advantage import advantage_parts
+from reward_lens.stats.groups import Groups
 
 MATCH = 2e-3  # the largest gap between a logged advantage and its recomputation
 MODES = [

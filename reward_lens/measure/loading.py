@@ -1,8 +1,8 @@
 """Verify a record and read it as the kind of `Run` that it holds."""
 
 from reward_lens.errors import InputError
-from reward_lens.measure.control_run import ControlRun
-from reward_lens.measure.run import Features, Run, Tables
+from reward_lens.measure.frame.control import ControlRun
+from reward_lens.measure.frame.run import Features, Run, Tables
 from reward_lens.record import RecordLike, open_record
 from reward_lens.record.redaction import redact_table
 

@@ -10,9 +10,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from reward_lens.measure.budget import FeatureClosure
-from reward_lens.measure.curve import Curve
-from reward_lens.measure.lande import Lande
+from reward_lens.measure.reconcile.budget import FeatureClosure
+from reward_lens.measure.movement.curve import Curve
+from reward_lens.measure.reconcile.lande import Lande
 
 UP, DOWN, INK, GREY = "#b4531a", "#2563a8", "#1f2933", "#8793a1"
 MOST_POINTS = 1500

@@ -10,9 +10,9 @@ import jinja2
 import numpy as np
 
 from reward_lens.errors import InputError
-from reward_lens.measure.examination import Examination, diagnose
-from reward_lens.measure.run import Features
-from reward_lens.measure.stats import Estimate
+from reward_lens.measure.diagnose.examination import Examination, diagnose
+from reward_lens.measure.frame.run import Features
+from reward_lens.stats.estimates import Estimate
 from reward_lens.record import RecordLike, open_record
 from reward_lens.report import charts
 from reward_lens.result import printable

@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from reward_lens.rules.policy import BlindSpotError, FusedPolicy
+from reward_lens.rules.policy.fused import BlindSpotError, FusedPolicy
 
 if TYPE_CHECKING:
-    from reward_lens.rules.auditing import audit
-    from reward_lens.rules.fusion import fuse
+    from reward_lens.rules.auditing.audit import audit
+    from reward_lens.rules.fusion.search import fuse
 
 __all__ = ["BlindSpotError", "FusedPolicy", "audit", "fuse"]
 _HOMES = {"audit": "auditing", "fuse": "fusion"}

@@ -10,15 +10,15 @@ from scipy import stats
 
 from reward_lens.probe import weights
 from reward_lens.record import open_record
-from reward_lens.rules.actors import Actor
-from reward_lens.rules.evaluation import evaluate
-from reward_lens.rules.policy import FusedPolicy
-from reward_lens.rules.protocol import training_return
-from reward_lens.rules.replay import replay
-from reward_lens.rules.seeds import EVALUATION
-from reward_lens.rules.symbolizers import Grid
-from reward_lens.rules.task import Task, states_of
-from reward_lens.rules.traces import Trace, read_trace
+from reward_lens.rules.episodes.actors import Actor
+from reward_lens.rules.episodes.evaluation import evaluate
+from reward_lens.rules.policy.fused import FusedPolicy
+from reward_lens.rules.fusion.protocol import training_return
+from reward_lens.envs.replay import replay
+from reward_lens.rules.episodes.seeds import EVALUATION
+from reward_lens.rules.policy.symbolizers import Grid
+from reward_lens.rules.episodes.task import Task, states_of
+from reward_lens.rules.episodes.traces import Trace, read_trace
 from reward_lens.study import reinforce
 from reward_lens.study.reinforce import Agent, Arm, Observer
 

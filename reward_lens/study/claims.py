@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-from reward_lens.measure.stats import Estimate, percentile_bootstrap, ratio_of_sums
+from reward_lens.stats.estimates import Estimate, percentile_bootstrap, ratio_of_sums
 
 Results = dict[str, Any]
 Outcome = tuple[str, str]  # "held", "refuted" or "not shown", and the evidence

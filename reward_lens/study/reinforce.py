@@ -9,11 +9,11 @@ import torch
 from scipy import signal
 from torch import nn
 
-from reward_lens.rules.actors import Actor
-from reward_lens.rules.banks import Rule, admit
-from reward_lens.rules.protocol import RANDOM_EPISODES
-from reward_lens.rules.symbolizers import Grid
-from reward_lens.tap.control.wrapper import AuditWrapper
+from reward_lens.rules.episodes.actors import Actor
+from reward_lens.rules.policy.banks import Rule, admit
+from reward_lens.rules.fusion.protocol import RANDOM_EPISODES
+from reward_lens.rules.policy.symbolizers import Grid
+from reward_lens.tap.wrapper import AuditWrapper
 
 Arm = Literal["baseline", "audit-only", "constrained"]
 

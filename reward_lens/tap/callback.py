@@ -8,8 +8,8 @@ from typing import Any
 
 from reward_lens.errors import InputError
 from reward_lens.record import Feature, Record
-from reward_lens.tap.options import Options
-from reward_lens.tap.schedule import Every
+from reward_lens.recorder.options import Options
+from reward_lens.recorder.schedule import Every
 
 
 class AuditCallback:

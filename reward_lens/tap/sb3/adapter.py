@@ -12,12 +12,13 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from reward_lens.probe import weights
 from reward_lens.record import Record
-from reward_lens.record.stream import Pending
-from reward_lens.tap.control.optimizer_hook import Row
-from reward_lens.tap.control.recorder import Recorder
-from reward_lens.tap.options import Options
+from reward_lens.recorder.control.stream import Pending
+from reward_lens.recorder.control.optimizer_hook import Row
+from reward_lens.recorder.control.recorder import Recorder
+from reward_lens.recorder.options import Options
 from reward_lens.tap.patches import Patches
-from reward_lens.tap.sb3 import decisions, settings
+from reward_lens.envs.sb3 import decisions
+from reward_lens.envs.sb3 import settings
 from reward_lens.tap.sb3.envs import EnvTap
 from reward_lens.tap.sb3.probing import Probing
 

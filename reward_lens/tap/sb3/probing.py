@@ -13,11 +13,11 @@ from torch import Tensor
 
 from reward_lens.probe import optimizer, passes, weights
 from reward_lens.probe.control import ControlProber
-from reward_lens.tap.control.optimizer_hook import Row
+from reward_lens.recorder.control.optimizer_hook import Row
 from reward_lens.tap.patches import Patches
-from reward_lens.tap.sb3 import settings
-from reward_lens.tap.schedule import Every, probed_spans, sparse_spans
-from reward_lens.tap.session import Session
+from reward_lens.envs.sb3 import settings
+from reward_lens.recorder.schedule import Every, probed_spans, sparse_spans
+from reward_lens.recorder.session import Session
 
 TRANSITIONS_PER_PROBE = 256
 _PROBERS: WeakKeyDictionary[Any, tuple[Any, ControlProber]] = WeakKeyDictionary()

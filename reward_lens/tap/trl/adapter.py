@@ -11,17 +11,17 @@ import torch
 
 from reward_lens.probe import optimizer, shards, weights
 from reward_lens.record import Record, checkpoints
-from reward_lens.tap.cores import Cores, clip_factor, joined_core
-from reward_lens.tap.options import Options
+from reward_lens.recorder.cores import Cores, clip_factor, joined_core
+from reward_lens.recorder.options import Options
 from reward_lens.tap.patches import Patches
-from reward_lens.tap.schedule import digest_stride
-from reward_lens.tap.session import Session, warn
+from reward_lens.recorder.schedule import digest_stride
+from reward_lens.recorder.session import Session, warn
 from reward_lens.tap.trl import hub, settings
 from reward_lens.tap.trl.loss import ROW_IDS, LossParts, Use
 from reward_lens.tap.trl.probing import Probing
 from reward_lens.tap.trl.rollouts import Generation, RolloutRows
 from reward_lens.tap.trl.team import Team
-from reward_lens.tap.watch import Watch
+from reward_lens.recorder.language.watch import Watch
 
 Method = Callable[..., Any]
 

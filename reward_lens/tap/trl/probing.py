@@ -12,7 +12,7 @@ from torch import Tensor
 
 from reward_lens.probe import language, optimizer, shards, weights
 from reward_lens.probe.prober import FreshBatch, Prober
-from reward_lens.tap.schedule import Every, probed_spans
+from reward_lens.recorder.schedule import Every, probed_spans
 from reward_lens.tap.trl import settings
 from reward_lens.tap.trl.loss import LossParts, Use
 from reward_lens.tap.trl.rollouts import Generation

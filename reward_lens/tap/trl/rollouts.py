@@ -8,10 +8,10 @@ from typing import Any
 import pyarrow as pa
 
 from reward_lens.probe.language import Completion
-from reward_lens.record.messages import as_json, scalars, text_of
+from reward_lens.recorder.language.messages import as_json, scalars, text_of
 from reward_lens.record.redaction import redact_rollouts
 from reward_lens.record.schema import REWARD, ROLLOUTS, WEIGHT
-from reward_lens.tap.session import Session
+from reward_lens.recorder.session import Session
 from reward_lens.tap.trl.settings import reward_names
 
 

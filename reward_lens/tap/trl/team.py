@@ -6,7 +6,7 @@ from typing import Any
 
 from reward_lens.errors import InputError
 from reward_lens.tap.ranks import Ranks
-from reward_lens.tap.session import Fault, Session
+from reward_lens.recorder.session import Fault, Session
 
 
 class Team:

@@ -1,0 +1,1 @@
+"""Make a record's environment again, replay it, and load saved models."""

@@ -1,0 +1,1 @@
+"""What a Stable-Baselines3 model holds, and how it acts."""

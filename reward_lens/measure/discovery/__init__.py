@@ -1,0 +1,1 @@
+"""What is being selected, with no features given."""

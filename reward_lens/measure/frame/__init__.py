@@ -1,0 +1,1 @@
+"""One pass over a record's text, and the arrays that every estimator reads."""

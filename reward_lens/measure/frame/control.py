@@ -1,0 +1,136 @@
+"""A control record as a `Run`: transitions play the rollouts' part, and buffers the groups'."""
+
+import copy
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from reward_lens.measure.frame.features import given_features, numbers
+from reward_lens.stats.groups import Groups
+from reward_lens.measure.frame.run import Features, Run, Tables
+from reward_lens.stats.estimates import block_labels, divide
+from reward_lens.record.rollout import check_features
+from reward_lens.record.transition import matrix, successors, transition_view
+
+SMALLEST_POOL, MOST_POOLS = 256, 100
+UNITS = 32  # into which one probe's transitions are split, to measure their scatter
+MOST_ACTIONS = 32
+NO_ADVANTAGES = (
+    "The record has no advantages. In SB3, finish a rollout buffer with the callback passed "
+    "to learn(). In your own loop, call AuditWrapper.add_advantages."
+)
+
+BUFFER_NOTE = (
+    "Selection compares the transitions of one buffer, so a behaviour also counts as selected if "
+    "it is common in the states that the critic undervalues."
+)
+
+
+class ControlRun(Run):
+    is_control = True
+
+    def __init__(self, tables: Tables, features: Features = None) -> None:
+        self.tables, self.config, self.notes = tables, tables.config, list(tables.notes)
+        self.rows = rows = tables.rollouts
+        columns = _of_actions(rows, self.config["action_space"][0])
+        if rows["batch"].null_count == rows.num_rows:
+            self.no_selection = self.config.get("no_selection", NO_ADVANTAGES)
+            kept = np.argsort(rows["step"].to_numpy(), kind="stable")
+            labels = np.arange(len(kept)) // self._pool_size
+        else:
+            kept = np.flatnonzero(pc.is_valid(rows["batch"]).to_numpy())
+            labels = rows["batch"].drop_null().to_numpy()
+            self.notes.insert(0, BUFFER_NOTE)
+        self.rows = rows if np.array_equal(kept, np.arange(rows.num_rows)) else rows.take(kept)
+        self._set_groups(labels, self.rows["step"].to_numpy())
+        self.units = block_labels(len(self.groups))
+        given = given_features(self.rows, check_features(features), transition_view(self.config))
+        self._set_features(given | {n: c[kept] for n, c in columns.items() if n not in given})
+
+        advantage = numbers(self.rows["advantage"])
+        broken = self.groups.any(~np.isfinite(advantage))
+        self.advantage = np.where(broken[self.groups.index], 0, advantage)
+        if broken.all():
+            self.no_selection = (
+                self.no_selection or "Every batch has an advantage that is not finite."
+            )
+        elif broken.any():
+            self.notes.append(
+                f"{broken.sum()} batch(es) had an advantage that is not finite, and count as "
+                "selecting nothing."
+            )
+        if self.config.get("normalize_advantage"):
+            spread = self.groups.spread(self.advantage)[self.groups.index]
+            self.advantage = self.groups.centre(self.advantage) / (spread + 1e-8)
+
+    @cached_property
+    def parts(self) -> dict[str, np.ndarray]:
+        return {}
+
+    @cached_property
+    def prompts(self) -> tuple[np.ndarray, pa.Array]:
+        return np.arange(len(self.groups)), pa.nulls(len(self.groups))
+
+    @cached_property
+    def pooled(self) -> Run:
+        """A short buffer resembles the next, so the batch route takes longer stretches."""
+        pools, other = self._pools, copy.copy(self)
+        vars(other).pop("prompts", None)
+        middle = pools.mean(self.rows["step"].to_numpy()).round().astype(int)
+        other._set_groups(pools.index, middle[pools.index])
+        return other
+
+    def weighted_sums(self, values: np.ndarray) -> np.ndarray:
+        # Minibatches are drawn at random from the latest buffer, so this is their expectation.
+        group_steps = self.steps[self.batches.index]
+        latest = np.searchsorted(group_steps, self.updates.steps) - 1
+        return self.groups.mean(values)[np.maximum(latest, 0)]
+
+    def contributions(self, first_row: int, vectors: np.ndarray) -> np.ndarray:
+        """As in `Run`, over stretches of the buffer.
+
+        A score averages 0 in every state, so any fixed centre gives the same expectation. A short
+        buffer's own mean is not fixed: each action changes the states that follow it.
+        """
+        count = len(vectors)
+        units = Groups(np.arange(count) * min(count, UNITS) // count)
+        centred = self._around_pool[first_row : first_row + count]
+        sums = units.sum(vectors[:, :, None] * centred[:, None, :])
+        presence = self.presence[self.batches.index[self.groups.index[first_row]]]
+        return divide(sums, presence * count / len(units))
+
+    @property
+    def _pool_size(self) -> int:
+        return max(SMALLEST_POOL, self.rows.num_rows // MOST_POOLS)
+
+    @cached_property
+    def _pools(self) -> Groups:
+        last = max(self.rows.num_rows // self._pool_size - 1, 0)  # takes in the remainder
+        return Groups(np.minimum(self.groups.starts // self._pool_size, last)[self.groups.index])
+
+    @cached_property
+    def _around_pool(self) -> np.ndarray:
+        return self._pools.centre(self.values)
+
+
+def _of_actions(rows: pa.Table, space: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The default features."""
+    actions = matrix(rows["action"]).astype(np.float64)
+    following = successors(rows)
+    previous = np.full(actions.shape, np.nan)
+    previous[following[following >= 0]] = actions[following >= 0]
+    previous[rows["resets"].to_numpy() > 0] = np.nan
+    change = np.abs(actions - previous).mean(1)
+    if "n" in space:
+        values = range(space["start"], space["start"] + min(space["n"], MOST_ACTIONS))
+        columns = {f"action={value}": 1.0 * (actions[:, 0] == value) for value in values}
+        columns["action_switch"] = np.sign(change)
+    else:
+        columns = {f"action[{i}]": column for i, column in enumerate(actions.T[:MOST_ACTIONS])}
+        columns |= {"action_size": np.abs(actions).mean(1), "action_change": change}
+    reward = numbers(rows["reward"])
+    return columns | {"reward/env": np.where(np.isfinite(reward), reward, np.nan)}

@@ -1,0 +1,1 @@
+"""Effect: how far behaviour moved."""

@@ -1,0 +1,1 @@
+"""Whether cause and effect add up."""

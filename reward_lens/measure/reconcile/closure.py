@@ -1,0 +1,141 @@
+"""The closure test: do the measured terms account for the residual ρ = Δz_obs − Δz_pred?"""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from reward_lens.stats.groups import Groups
+from reward_lens.stats.estimates import (
+    UNKNOWN,
+    Estimate,
+    block_bootstrap,
+    divide,
+    rms,
+    t_quantile,
+)
+
+Verdict = Literal["closed", "unmodelled", "incomplete", "over", "undetermined"]
+
+FALSE_ALARMS = 0.02  # shared by all of a run's features
+POWER = 0.9
+TOLERANCE = 0.02  # of predicted_rms
+FEWEST_SPANS = 3
+FEWEST_CELLS = 5
+FEWEST_VARYING_GROUPS = 8
+
+
+class Outcome(NamedTuple):
+    finding: Literal["closed", "excess", "over", "undetermined"]
+    ratio: Estimate = UNKNOWN
+    composed_variance: float = math.nan
+    unexplained_rms: float = math.nan
+    detectable_u: float = math.inf
+    steps: int = 0
+    remedy: str = ""
+
+
+def undetermined(remedy: str) -> Outcome:
+    return Outcome("undetermined", remedy=remedy)
+
+
+def paired_closure(
+    residual: np.ndarray, composed: np.ndarray, tolerance: float, features: int
+) -> Outcome:
+    """Both sides come from one fresh batch, so they differ only by rounding or a hidden force.
+
+    Args:
+        residual: ρ for each span.
+        composed: The sum of the terms for each span, which carries their covariances.
+        tolerance: The size below which an unexplained part counts as closed.
+        features: How many features share the false-alarm rate.
+    """
+    count = len(residual)
+    if count < FEWEST_SPANS:
+        return undetermined(
+            f"Only {count} span(s) were probed and the test needs {FEWEST_SPANS}. "
+            "Train for longer, or set probe_every=1."
+        )
+    alpha = FALSE_ALARMS / features / 2
+    unexplained = residual - composed
+    if not np.isfinite(unexplained + tolerance).all():
+        return undetermined("A probed update holds numbers that are not finite.")
+    limit = tolerance * math.sqrt(special.chdtri(count, alpha) / count)
+    steady = abs(unexplained.mean()) - t_quantile(1 - alpha / 2, count - 1) * math.sqrt(
+        unexplained.var(ddof=1) / count
+    )
+
+    def variance_ratio(n: np.ndarray, *sums: np.ndarray) -> np.ndarray:
+        top, bottom = (sums[i + 1] - sums[i] ** 2 / n for i in (0, 2))
+        return divide(top, bottom, np.nan)
+
+    moments = np.column_stack([np.ones(count), residual, residual**2, composed, composed**2])
+    return Outcome(
+        "excess" if rms(unexplained) > limit or steady > tolerance else "closed",
+        block_bootstrap(moments, variance_ratio) if composed.any() else UNKNOWN,
+        float(composed.var()),
+        rms(unexplained),
+        limit * math.sqrt(count / special.chdtri(count, POWER)),
+        count,
+    )
+
+
+def batch_closure(level: np.ndarray, batch: np.ndarray, features: int) -> Outcome:
+    """Test whether the level, less all predicted movement, is constant up to sampling error.
+
+    Consecutive differences share a batch, so the test works on levels. Groups in one cell, a batch
+    or a pair of one-group batches, measure the sampling error.
+
+    Args:
+        level: Each group's mean, less the movement predicted up to its step. NaN if missing.
+        batch: Each group's batch.
+        features: How many features share the false-alarm rate.
+    """
+    level, batch = level[~np.isnan(level)], batch[~np.isnan(level)]
+    batches = Groups(batch) if len(batch) else None
+    if batches is None or len(batches) < 2 * FEWEST_CELLS:
+        return undetermined(f"The test needs {2 * FEWEST_CELLS} batches. Train for longer.")
+    merged = 2 if np.median(batches.sizes) < 2 else 1
+    cells = Groups(batches.index // merged)
+    count, within_dof = len(cells), float(len(level) - len(cells))
+    means = cells.mean(level)
+    within = np.sum(cells.centre(level) ** 2) / within_dof
+    if not within:
+        return undetermined("Groups of one batch never differ, so their error cannot be measured.")
+
+    # A few outlying groups carry most of a heavy-tailed feature's variance, which costs freedom.
+    deviation = level - level.mean()
+    freedom = min(1.0, 3 * np.mean(deviation**2) ** 2 / np.mean(deviation**4))
+    within_dof *= freedom
+    scatter_dof = freedom * 2 * (count - 1) ** 2 / (3 * count - 4)
+    composed = within * np.mean(1 / cells.sizes[1:] + 1 / cells.sizes[:-1])
+    ratio = np.mean(np.diff(means) ** 2) / composed
+    between = np.sum(cells.sizes * (means - level.mean()) ** 2) / (count - 1) / within
+    time = cells.index - cells.index.mean()
+    drift, drift_error = time @ deviation / (time @ time), math.sqrt(within / (time @ time))
+
+    alpha = FALSE_ALARMS / features / 4
+    drift_limit = t_quantile(1 - alpha / 2, within_dof)
+
+    def quantile(p: float, dof: float = scatter_dof) -> float:
+        return float(special.fdtri(dof, within_dof, p))
+
+    excess = (
+        ratio > quantile(1 - alpha)
+        or between > quantile(1 - alpha, freedom * (count - 1))
+        or abs(drift) > drift_limit * drift_error
+    )
+    low, high = ratio / quantile(0.975), ratio / quantile(0.025)
+    floors = (
+        math.sqrt(composed * (quantile(1 - alpha) / quantile(1 - POWER) - 1) / merged),
+        (drift_limit + special.ndtri(POWER)) * drift_error / merged,
+    )
+    return Outcome(
+        "excess" if excess else "over" if ratio < quantile(alpha) else "closed",
+        Estimate(float(ratio), ratio * math.sqrt(2 / scatter_dof + 2 / within_dof), low, high),
+        float(composed),
+        math.sqrt(max(composed * (ratio - 1), 0) + (drift / merged) ** 2),
+        min(floors),
+        count - 1,
+    )

@@ -1,0 +1,183 @@
+"""Lande's slope: observed movement regressed on the movement that G·C⁺·S predicts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from reward_lens.measure.movement.batch import BatchMeans
+from reward_lens.measure.reconcile.forces import WARM_UP, Forces
+from reward_lens.measure.frame.run import Run
+from reward_lens.stats.estimates import (
+    UNKNOWN,
+    Estimate,
+    block_bootstrap,
+    block_labels,
+    divide,
+    jackknife_ratio,
+    running_total,
+)
+from reward_lens.result import Result, bullets
+
+FEWEST_SPANS = 6
+PERMUTATIONS = 199
+
+
+@dataclass(frozen=True, repr=False)
+class Lande(Result):
+    """The slope is 1 when G and the features' selection predict what happened.
+
+    Attributes:
+        slope: With selection passed through the optimiser's momentum filter.
+        raw_slope: With each span's own selection only.
+        null: The slope's mean and 95% range when the spans are paired at random. Steady selection
+            keeps it above 0, so `p_value` tests only whether the timing is predicted too.
+        independent: Whether G was measured apart from the movement. False at rung 0.
+        absent: Why there is no slope.
+    """
+
+    slope: Estimate
+    raw_slope: Estimate
+    null: Estimate
+    p_value: float
+    independent: bool
+    spans: int
+    absent: str | None = None
+    # Predicted and observed movement in units of each feature's spread, shape (2, spans, features).
+    _points: np.ndarray = field(default_factory=lambda: np.zeros((2, 0, 0)), compare=False)
+
+    @property
+    def points(self) -> np.ndarray:
+        return self._points
+
+    @property
+    def summary(self) -> str:
+        if self.absent:
+            return f"There is no Lande slope. {self.absent}"
+        if not self.independent:
+            return (
+                f"Lande's slope is {self.slope}. On the batch route G is taken as C, so this is "
+                "only an effective learning rate and tests nothing."
+            )
+        return (
+            f"Lande's slope is {self.slope} over {self.spans} spans, where 1 means that selection "
+            f"predicts movement. Without the momentum filter it is {self.raw_slope}, and with the "
+            f"spans shuffled {self.null}."
+        )
+
+    def __str__(self) -> str:
+        return bullets([self.summary])
+
+
+class Regression(NamedTuple):
+    slope: Estimate
+    predicted: np.ndarray  # in units of each feature's spread
+    squares: float  # the slope's denominator
+
+
+def paired_lande(forces: Forces) -> Lande:
+    run, updates = forces.run, forces.run.updates
+    kept = [
+        i
+        for i, (window, probe) in enumerate(zip(forces.windows, forces.probes, strict=True))
+        if window.independent and forces.settled[i] and probe.flag is None
+    ]
+    if len(kept) < FEWEST_SPANS:
+        reason = (
+            f"It needs {FEWEST_SPANS} unflagged probed spans, each with others apart from it to "
+            f"supply G, after an adaptive optimiser's first {WARM_UP} updates. This run has "
+            f"{len(kept)}. Train for longer, or set probe_every=1."
+        )
+        return absent(reason, len(kept))
+    filtered = _momentum(_clipped_selection(run, forces.basis), run.config["optimizer"])
+    moved = running_total(updates.learning_rate[:, None] * filtered)
+    direct = []
+    for i in kept:
+        span = updates.between(forces.probes[i].start, forces.probes[i].stop)
+        direct.append(forces.windows[i].inverse @ (moved[span.stop] - moved[span.start]))
+    fit, raw = (_corrected_fit(forces, kept, b) for b in (np.array(direct), forces.direct[kept]))
+    if math.isnan(fit.slope.value):
+        reason = "The probes do not show G clearly enough. Train for longer, or lower probe_every."
+        return absent(reason, len(kept))
+    return _result(fit, raw.slope, divide(forces.observed[kept], run.spread), independent=True)
+
+
+def _corrected_fit(forces: Forces, kept: list[int], direct: np.ndarray) -> Regression:
+    """Σ x·y / Σ |x|² for x = G·β, with each feature scaled by its spread.
+
+    Noise in G adds to |x|², and would pull the slope towards 0. Products of predictions from
+    different probes' G_t leave it out. Each block of probes is then dropped in turn, both as spans
+    and as sources of G, so that the interval counts that noise as well.
+    """
+    blocks, spread = block_labels(len(forces.probes)), forces.run.spread
+    sums, losses, predicted = np.zeros(2), np.zeros((blocks[-1] + 1, 2)), []
+    for i, beta in zip(kept, direct, strict=True):
+        sources = forces.windows[i].sources
+        each = divide(forces.metrics[sources] @ beta, spread)
+        dropped = np.setdiff1d(blocks[sources], blocks[i])
+        used = blocks[sources] != np.append(-1, dropped)[:, None]  # the first row drops nothing
+        count, totals = used.sum(1), used @ each
+        top = divide(totals @ divide(forces.observed[i], spread), count * (count > 1))
+        bottom = divide(np.sum(totals**2, 1) - used @ np.sum(each**2, 1), count * (count - 1))
+        whole, *without = np.column_stack([top, bottom])
+        sums += whole
+        losses[blocks[i]] += whole
+        losses[dropped] += whole - np.reshape(without, (-1, 2))
+        predicted.append(each.mean(0))
+    return Regression(jackknife_ratio(sums, sums - losses), np.array(predicted), sums[1])
+
+
+def rung_0_prediction(run: Run) -> np.ndarray:
+    """ηS between each batch and the next, shape (batches − 1, features)."""
+    moved = running_total(run.updates.learning_rate[:, None] * _clipped_selection(run, run.centred))
+    return np.diff(moved[np.searchsorted(run.updates.steps, run.steps, "right")], axis=0)
+
+
+def batch_lande(run: Run, means: BatchMeans, predicted: np.ndarray) -> Lande:
+    if not len(run.updates):
+        return absent("The record has no updates, so no step size is known.", 0)
+    if len(predicted) < FEWEST_SPANS:
+        return absent(f"It needs {FEWEST_SPANS + 1} batches. Train for longer.", len(predicted))
+    observed = np.diff(means.mean, axis=0)
+    x = divide(np.where(np.isnan(observed), 0, predicted), run.spread)
+    y = divide(np.nan_to_num(observed), run.spread)
+    if not x.any():
+        return absent("No feature was predicted to move.", len(x))
+    sums = np.column_stack([np.sum(x * y, axis=1), np.sum(x * x, axis=1)])
+    slope = block_bootstrap(sums, lambda top, bottom: divide(top, bottom, np.nan))
+    return _result(Regression(slope, x, np.sum(x * x)), slope, y, independent=False)
+
+
+def _clipped_selection(run: Run, basis: np.ndarray) -> np.ndarray:
+    """Cov(a, f) for each update, times its gradient-norm clip factor."""
+    return run.updates.clip[:, None] * run.weighted_sums(run.advantage[:, None] * basis)
+
+
+def _momentum(series: np.ndarray, optimizer: Mapping[str, Any]) -> np.ndarray:
+    """Pass a series of gradients through the optimiser's first-moment filter."""
+    decay = optimizer["momentum"]
+    # m_t − decay·m_(t−1) = g_t. scipy.signal would add half a second to every command's start.
+    bands = np.outer([1, -decay], np.ones(len(series)))
+    summed = linalg.solve_banded((1, 0), bands, series, check_finite=False)
+    if optimizer["name"] in ("Adam", "AdamW"):
+        return summed * (1 - decay) / (1 - decay ** np.arange(1, len(series) + 1))[:, None]
+    summed *= 1 - (optimizer.get("dampening", 0) if decay else 0)
+    return series + decay * summed if optimizer.get("nesterov") else summed
+
+
+def _result(fit: Regression, raw: Estimate, observed: np.ndarray, independent: bool) -> Lande:
+    rng, spans = np.random.default_rng(0), len(observed)
+    orders = (rng.permutation(spans) for _ in range(PERMUTATIONS))
+    shuffled = np.array([np.vdot(fit.predicted, observed[order]) for order in orders]) / fit.squares
+    low, high = np.quantile(shuffled, (0.025, 0.975)).tolist()
+    null = Estimate(float(shuffled.mean()), float(shuffled.std()), low, high)
+    p_value = (1 + np.count_nonzero(shuffled >= fit.slope.value)) / (1 + PERMUTATIONS)
+    points = np.stack([fit.predicted, observed])
+    return Lande(fit.slope, raw, null, p_value, independent, spans, None, points)
+
+
+def absent(reason: str, spans: int) -> Lande:
+    return Lande(UNKNOWN, UNKNOWN, UNKNOWN, math.nan, False, spans, reason)

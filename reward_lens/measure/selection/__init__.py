@@ -1,0 +1,1 @@
+"""Cause: what the advantage favoured."""

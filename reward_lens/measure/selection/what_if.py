@@ -1,0 +1,76 @@
+"""Selection under other rewards, on the rollouts that were recorded."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+
+import numpy as np
+
+from reward_lens.errors import InputError
+from reward_lens.measure.frame.features import apply
+from reward_lens.measure.loading import load_language
+from reward_lens.measure.frame.run import UNATTRIBUTED, Features
+from reward_lens.measure.selection.differential import Selection, select
+from reward_lens.stats.estimates import rms
+from reward_lens.record import RecordLike
+from reward_lens.record.rollout import check_features
+from reward_lens.record.schema import REWARD
+
+MOST_UNATTRIBUTED = 0.01
+CAVEAT = (
+    "This is the immediate pressure that these rewards would put on the recorded rollouts. It is "
+    "no forecast: a policy trained on them would write other rollouts."
+)
+
+
+def what_if(
+    record: RecordLike,
+    features: Features = None,
+    *,
+    weights: Mapping[str, float] | None = None,
+    rewards: Features = None,
+) -> Selection:
+    """Recompute the advantage as the trainer would have, and measure selection under it.
+
+    Args:
+        weights: New weights by reward name. A reward that is not named keeps its own.
+        rewards: New reward functions, which take a rollout as features do and start at weight 1.
+            One with the name of a recorded reward replaces it.
+    """
+    run = load_language(record, features, "what_if")
+    if not isinstance(weights, Mapping | None):
+        raise InputError(
+            f"weights must map names to numbers. The names are: {', '.join(run.rewards)}."
+        )
+    notes = [CAVEAT, *run.notes]
+    if np.isnan(run.weights).all(0).any() or not run.rewards:
+        notes.insert(1, "The record does not fix every weight, so its scaling may be a guess too.")
+    elif rms(run.parts.get(UNATTRIBUTED, np.zeros(1))) > MOST_UNATTRIBUTED * rms(run.advantage):
+        raise InputError(
+            "The recorded rewards do not reproduce this run's advantages, as with clipped rewards "
+            "or a trainer's own advantage formula, so other rewards cannot be previewed."
+        )
+    added = apply(run.rows, check_features(rewards))
+    scores = dict(zip(run.rewards, run.scores.T, strict=True)) | added
+    weighted = dict.fromkeys(added, np.ones(len(run.advantage)))
+    weighted |= dict(zip(run.rewards, run.weights.T, strict=True))
+    for name, weight in (weights or {}).items():
+        if name not in scores:
+            raise InputError(f"There is no reward {name!r}. The rewards are: {', '.join(scores)}.")
+        if not isinstance(weight, Real) or not math.isfinite(weight):
+            raise InputError(f"The weight of {name!r} is {weight!r}. Give a finite number.")
+        weighted[name] = np.full(len(run.advantage), float(weight))
+    if unknown := [name for name in scores if np.isnan(weighted[name]).all()]:
+        raise InputError(
+            f"The record has no weight for {', '.join(unknown)}. Give each in weights=."
+        )
+    if not scores:
+        raise InputError("The record has no reward scores. Give a reward function in rewards=.")
+
+    parts = run.split(
+        np.column_stack(list(scores.values())), np.column_stack([weighted[n] for n in scores])
+    )
+    columns = dict(zip(run.names, run.values.T, strict=True))
+    run = run.with_features(columns | {REWARD + name: values for name, values in added.items()})
+    by_name = dict(zip(scores, parts.T, strict=True))
+    return select(run, parts.sum(1), by_name, notes=notes)

@@ -1,0 +1,1 @@
+"""Write a run to a record. Nothing here knows a trainer."""

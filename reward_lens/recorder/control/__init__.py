@@ -1,0 +1,1 @@
+"""An environment's transitions, and the steps of the optimisers."""

@@ -1,0 +1,1 @@
+"""A language model's rollouts, and the warnings about them while it trains."""

@@ -1,0 +1,1 @@
+"""The six predicates, and the measurements behind them."""

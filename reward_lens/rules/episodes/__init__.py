@@ -1,0 +1,1 @@
+"""Play actors and policies in an environment, and keep what they did."""

@@ -1,0 +1,1 @@
+"""Learn a symbolizer, and fuse the actors' banks."""

@@ -1,0 +1,1 @@
+"""Symbolizers, banks and the fused policy. They need NumPy alone."""

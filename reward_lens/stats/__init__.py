@@ -1,0 +1,1 @@
+"""Estimates, groups and advantages: arithmetic that knows no record."""

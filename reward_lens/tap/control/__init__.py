@@ -1,1 +1,0 @@
-"""Recording for any loop that steps Gymnasium environments and torch optimisers."""

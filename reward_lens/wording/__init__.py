@@ -1,0 +1,1 @@
+"""Every sentence of a result, a note or a warning, made from codes and facts."""

@@ -1,0 +1,1 @@
+"""Models, trainers and made-up runs that the tests and the benchmarks share."""
