@@ -6,11 +6,14 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from reward_lens.errors import InputError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 WIDTH = 100
 # Control characters and bidirectional overrides, with which a completion could redraw a terminal.
@@ -24,13 +27,16 @@ class Foremost(str):
 class Result:
     """Base of the frozen dataclasses that analyses return. Subclasses define `__str__`."""
 
+    _sentences: ClassVar[tuple[str, ...]] = ()  # properties that `to_dict` gives beside the fields
+
     def __post_init__(self) -> None:
         if notes := vars(self).get("notes"):
             vars(self)["notes"] = tuple(sorted(notes, key=lambda n: not isinstance(n, Foremost)))
 
     def to_dict(self) -> dict[str, Any]:
         """The result as JSON-ready values, with None for a number that is not finite."""
-        return {name: plain(value) for name, value in _public_fields(self)}
+        sentences = {name: getattr(self, name) for name in self._sentences}
+        return {name: plain(value) for name, value in _public_fields(self)} | sentences
 
     def __repr__(self) -> str:
         return str(self)
@@ -56,6 +62,22 @@ class PerFeature[T](Result, Mapping[str, T]):
 
     def __len__(self) -> int:
         return len(self.features)
+
+
+def arrow_table(rows: Iterable[Mapping[str, Any]]) -> pa.Table:
+    """For `to_table()`. An estimate becomes its value, with `_stderr`, `_low` and `_high` beside."""
+    import pyarrow as pa  # a saved policy needs NumPy alone
+
+    flat = [dict(pair for item in row.items() for pair in _cells(*item)) for row in rows]
+    names = dict.fromkeys(name for row in flat for name in row)
+    return pa.table({name: [row.get(name) for row in flat] for name in names})
+
+
+def _cells(name: str, value: Any) -> list[tuple[str, Any]]:
+    if not hasattr(value, "stderr"):
+        return [(name, value)]
+    ends = [(f"{name}_{end}", getattr(value, end)) for end in ("stderr", "low", "high")]
+    return [(name, value.value), *ends]
 
 
 def _public_fields(value: Any) -> Iterator[tuple[str, Any]]:

@@ -8,10 +8,10 @@ from pathlib import Path
 from blake3 import blake3
 
 from reward_lens.errors import InputError
-from reward_lens.record.ledger import Entry
-from reward_lens.record.schema import ANCHOR
+from reward_lens.record import folders, ledger
+from reward_lens.record.schema import ANCHOR, LEDGER
 from reward_lens.record.verification import check_head
-from reward_lens.record.writer import Writer
+from reward_lens.wording.notes import say
 
 # Every engine names its weights differently, so all is bound but what is known to hold none.
 # Users edit these files, or delete them to save space.
@@ -23,26 +23,22 @@ _NO_WEIGHTS = re.compile(
 _LOADABLE = (".safetensors", ".bin", ".pt", ".pth", ".distcp", ".ckpt", ".gguf")
 
 
-def anchor(writer: Writer, step: int, checkpoint: Path) -> None:
-    """Enter the digests of a saved checkpoint's weights, and leave the head beside them."""
-    files = {name: _digest(checkpoint / name) for name in _weight_files(checkpoint)}
-    writer.note("checkpoint", step, files=files, complete=True)
-    writer.sync()
-    (checkpoint / ANCHOR).write_text(json.dumps({"step": step, "head": writer.head}) + "\n")
+def digests(checkpoint: Path) -> dict[str, str]:
+    """Of each file in a saved checkpoint that may hold weights."""
+    return {name: _digest(checkpoint / name) for name in _weight_files(checkpoint)}
 
 
-def check(entries: list[Entry], checkpoint: Path) -> tuple[list[str], list[str]]:
+def check(record: Path, entries: list[ledger.Entry], checkpoint: Path) -> tuple[list[str], list[str]]:
     """The problems, and notes on what a pass does not cover."""
-    head = anchored_head(checkpoint)
+    head = _anchored_head(checkpoint)
     if problems := check_head(entries, head):
-        return problems, []
+        beside = folders.runs_beside(record)
+        owners = [run for run in beside if not check_head(ledger.read(run / LEDGER).entries, head)]
+        return problems, [say("other_run", other=owner) for owner in owners]
     core = next(entry.core for entry in entries if entry.hash == head)
     bound, step, present = core.get("files"), core["step"], _weight_files(checkpoint)
     if not bound:
-        return [
-            f"The record holds no digest of the weights saved at step {step}, so it cannot vouch "
-            f"for those in {checkpoint}."
-        ], []
+        return [say("nothing_bound", step=step, checkpoint=checkpoint)], []
     unbound = [name for name in present if name not in bound and name.endswith(_LOADABLE)]
     # An entry that is not complete lists the top folder's safetensors alone.
     added = [n for n in unbound if core.get("complete") or re.fullmatch(r"[^/]*\.safetensors", n)]
@@ -52,14 +48,13 @@ def check(entries: list[Entry], checkpoint: Path) -> tuple[list[str], list[str]]
         "Added": added,
     }
     if found := [f"{what}: {_listed(names)}." for what, names in differences.items() if names]:
-        title = f"The weights in {checkpoint} are not those saved at step {step}."
-        return [" ".join([title, *found])], []
+        return [say("other_weights", checkpoint=checkpoint, step=step, files=" ".join(found))], []
     if unbound:
-        return [], [f"The record vouches for {_listed([*bound])}, and not for {_listed(unbound)}."]
+        return [], [say("unbound", bound=_listed([*bound]), unbound=_listed(unbound))]
     return [], []
 
 
-def anchored_head(checkpoint: Path) -> str:
+def _anchored_head(checkpoint: Path) -> str:
     try:
         return str(json.loads((checkpoint / ANCHOR).read_bytes())["head"])
     except OSError, ValueError, KeyError, TypeError:

@@ -8,7 +8,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from reward_lens.record.schema import FORMAT, MANIFEST, VERSION
+from reward_lens.errors import InputError
+from reward_lens.record.schema import FORMAT, MANIFEST, READABLE, VERSION
 
 DEFAULT_NAME = re.compile(r"_?audit(-\d+)?")
 
@@ -22,6 +23,23 @@ def manifest_of(path: Path) -> dict[str, Any] | None:
         return None
 
 
+def require_record(path: Path) -> None:
+    if not (manifest := manifest_of(path)):
+        cause = f"it has no readable {MANIFEST}" if path.exists() else "it does not exist"
+        nearby = records_in(path) if path.exists() else runs_beside(path)
+        remedy = (
+            f"Did you mean {nearby[0]}?"
+            if nearby
+            else "Name the run's output_dir, or the folder that AuditCallback wrote."
+        )
+        raise InputError(f"{path} is not a record: {cause}. {remedy}")
+    if manifest["version"] not in READABLE:
+        raise InputError(
+            f"The record at {path} has format version {manifest['version']!r}, and this "
+            f"reward-lens reads versions up to {VERSION}. Upgrade reward-lens."
+        )
+
+
 def stamp(path: Path) -> None:
     """Note in the manifest that a run begins, or resumes, now."""
     now = datetime.now(UTC).isoformat(timespec="microseconds")
@@ -32,7 +50,8 @@ def stamp(path: Path) -> None:
         "writer": version("reward-lens-audit"),
     }
     earlier, draft = manifest_of(path), path / "record.draft"
-    draft.write_text(json.dumps(earlier | {"resumed": now} if earlier else new, indent=2) + "\n")
+    manifest = earlier | {"version": VERSION, "resumed": now} if earlier else new
+    draft.write_text(json.dumps(manifest, indent=2) + "\n")
     draft.replace(path / MANIFEST)
 
 
@@ -45,6 +64,13 @@ def records_in(folder: Path) -> list[Path]:
             began, name = manifest.get("resumed") or manifest.get("created"), file.parent.name
             found.append((str(began or ""), len(name), file.parent))
     return [path for *_, path in sorted(found, reverse=True)]
+
+
+def newest_at(path: Path) -> Path:
+    """`path` itself, unless it is a folder with records in it."""
+    inside = [] if manifest_of(path) else records_in(path)
+    # A run's own records come before those that were named by hand, such as an import.
+    return min(inside, key=lambda other: not DEFAULT_NAME.fullmatch(other.name), default=path)
 
 
 def runs_beside(path: Path) -> list[Path]:
@@ -61,6 +87,14 @@ def newer_than(path: Path) -> Path | None:
 
 def is_free(path: Path) -> bool:
     return not path.exists() or (path.is_dir() and not any(path.iterdir()))
+
+
+def require_free(path: Path) -> None:
+    if not is_free(path):
+        raise InputError(
+            f"{path} already holds files, and a new record never overwrites any. "
+            "Choose another path, or move the old one away."
+        )
 
 
 def first_free(path: Path) -> Path:

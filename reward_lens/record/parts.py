@@ -22,18 +22,44 @@ class Part(NamedTuple):
     last_batch: int
 
 
+class Size(NamedTuple):
+    rows: int
+    last_batch: int
+    text_bytes: int
+    is_open: bool
+
+
 def list_parts(folder: Path) -> list[Path]:
     """The parts of the table in `folder`, in order and without their suffix."""
     files = (file for suffix in (OPEN, SEALED) for file in folder.glob(f"[0-9]*{suffix}"))
     return sorted({file.with_suffix("") for file in files})
 
 
-def read_part(part: Path) -> Part:
+def read_part(part: Path, columns: list[str] | None = None) -> Part:
+    if stream := _as_stream(part):
+        return stream._replace(rows=stream.rows.select(columns)) if columns else stream
+    with pq.ParquetFile(part.with_suffix(SEALED)) as file:
+        return Part(_gathered(file.read(columns, use_threads=False)), 0)
+
+
+def size_of(part: Path) -> Size:
+    """Of a sealed part this reads only the footer."""
+    if stream := _as_stream(part):
+        rows = stream.rows
+        text = rows["text"].nbytes if "text" in rows.column_names else 0
+        return Size(rows.num_rows, stream.last_batch, text, is_open=True)
+    footer = pq.read_metadata(part.with_suffix(SEALED))
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    columns = (group.column(i) for group in groups for i in range(group.num_columns))
+    text = sum(c.total_uncompressed_size for c in columns if c.path_in_schema == "text")
+    return Size(footer.num_rows, 0, text, is_open=False)
+
+
+def _as_stream(part: Path) -> Part | None:
     if not part.with_suffix(SEALED).exists():
         with suppress(FileNotFoundError):  # the writer sealed it just now
             return _read_stream(part.with_suffix(OPEN))
-    with pq.ParquetFile(part.with_suffix(SEALED)) as file:
-        return Part(_gathered(file.read()), 0)
+    return None
 
 
 def seal(part: Path, rows: int) -> None:
@@ -41,13 +67,16 @@ def seal(part: Path, rows: int) -> None:
     if rows:
         table = _spread(read_part(part).rows.slice(0, rows))
         draft = part.with_suffix(".draft")
-        with draft.open("wb") as file:
-            pq.write_table(
-                table, file, compression="zstd", write_statistics=False, **_coding(table)
-            )
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(part.with_suffix(SEALED))
+        try:
+            with draft.open("wb") as file:
+                pq.write_table(
+                    table, file, compression="zstd", write_statistics=False, **_coding(table)
+                )
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(part.with_suffix(SEALED))
+        finally:
+            draft.unlink(missing_ok=True)
     for suffix in (OPEN,) if rows else (OPEN, SEALED):
         part.with_suffix(suffix).unlink(missing_ok=True)
 
@@ -102,4 +131,4 @@ def _read_stream(file: Path) -> Part:
         return Part(pa.table({}), 0)
     rows = pa.Table.from_batches(batches)
     rows.validate(full=True)  # a stream's offsets are otherwise trusted, and could point anywhere
-    return Part(rows.combine_chunks(), batches[-1].num_rows)
+    return Part(rows, batches[-1].num_rows)

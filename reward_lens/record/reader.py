@@ -1,8 +1,7 @@
-"""Open a record and read its tables."""
+"""Open a record, and read its tables whole, a part at a time, or by id."""
 
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,34 +9,39 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from reward_lens.errors import InputError, VerificationError
-from reward_lens.record import checkpoints, folders, ledger, verification
+from reward_lens.errors import InputError
+from reward_lens.record import checkpoints, folders, history, ledger, tables, verification
 from reward_lens.record.redaction import redact_table
 from reward_lens.record.rollout import with_data_columns
-from reward_lens.record.schema import LEDGER, MANIFEST, SCHEMAS, VERSION
+from reward_lens.record.schema import LEDGER, SCHEMAS
+from reward_lens.record.settings import Settings
+from reward_lens.record.tables import Layout, Piece
 from reward_lens.record.transition import completed
-from reward_lens.record.verification import Checked, Verification
-from reward_lens.result import Foremost
+from reward_lens.record.verification import Verification
+from reward_lens.wording.notes import say
 
-MOST_BYTES = 16 * 2**30  # on disk
+_SYNCED = ("checkpoint", "weights", "end")  # all that comes before these has reached the disk
 
 
 class Record:
     """A record as it stood when it was opened. Open it again to see later steps.
 
-    Its tables hold the live branch only, and reading one fails if any stored row differs from the
-    ledger. `verify()` says what differs.
+    Opening reads the ledger alone. Every part is checked as it is read, and reading fails if its
+    rows differ from the ledger. `verify()` checks them all.
+
+    Args:
+        branch: 0 for the run as it went on. From 1, the branches that resumes abandoned.
     """
 
-    def __init__(self, path: str | PathLike[str]) -> None:
-        self.path = Path(path)
-        _check_manifest(self.path)
-        _require_within_limit(self.path)
-        content = (self.path / LEDGER).read_bytes() if (self.path / LEDGER).exists() else None
-        missing = ledger.Ledger([], 0, f"The ledger, {LEDGER}, is missing.")
-        self._ledger = missing if content is None else ledger.parse(content)
-        self.ledger_size = len(content or b"")
-        self._live = ledger.lineage(self.entries)
+    def __init__(self, path: str | PathLike[str], branch: int = 0) -> None:
+        self.path, self.branch = Path(path), branch
+        folders.require_record(self.path)
+        self._ledger = ledger.read(self.path / LEDGER)
+        if branch and branch not in range(1, len(self._tips) + 1):
+            raise InputError(
+                f"There is no branch {branch!r}: the record at {self.path} has {len(self._tips)} "
+                "abandoned branch(es), numbered from 1."
+            )
 
     def __repr__(self) -> str:
         return f"Record({str(self.path)!r}, head={self.head})"
@@ -56,36 +60,51 @@ class Record:
     def has_ended(self) -> bool:
         return bool(self.entries) and self.entries[-1].core["kind"] == "end"
 
+    @cached_property
+    def lineage(self) -> list[int]:
+        """The places in `entries` of this branch's own, up to any tear."""
+        tip = self._tips[self.branch - 1] if self.branch else self.intact_entries - 1
+        return ledger.lineage(self.entries, tip)
+
     def events(self, kind: str) -> list[dict[str, Any]]:
-        """The cores of the live branch's entries of one kind."""
-        cores = (self.entries[position].core for position in self._live)
-        return [core for core in cores if core["kind"] == kind]
+        """The cores of this branch's entries of one kind."""
+        return [core for core in self._cores if core["kind"] == kind]
 
     def entries_of(self, table: str) -> list[ledger.Entry]:
-        """The live branch's entries that cover a table's rows, in the rows' order."""
-        live = (self.entries[position] for position in self._live)
-        return [entry for entry in live if entry.core.get("table") == table]
+        """This branch's entries that cover a table's rows, in the rows' order."""
+        own = (self.entries[place] for place in self.lineage)
+        return [entry for entry in own if entry.core.get("table") == table]
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """The trainer's settings, as of the latest start."""
+        """The trainer's settings in its own terms, as of the latest start."""
         starts = self.events("start")
         return starts[-1]["config"] if starts else {}
 
     @cached_property
+    def settings(self) -> dict[int, Settings]:
+        """The settings that held from each step on."""
+        starts = {core["step"]: Settings.of(core["config"]) for core in self.events("start")}
+        return starts or {0: Settings()}
+
+    @cached_property
+    def gaps(self) -> list[history.Gap]:
+        return history.gaps(self._cores)
+
+    @property
+    def is_control(self) -> bool:
+        """Whether it holds an environment's transitions, and not a language model's rollouts."""
+        return "observation_space" in self.config
+
+    @cached_property
     def rollouts(self) -> pa.Table:
-        """The rollouts, without any credentials that their writer let through."""
+        """All the rollouts in memory, without any credentials that their writer let through."""
         return with_data_columns(redact_table(self.table("rollouts")))
 
     @cached_property
     def transitions(self) -> pa.Table:
         """A control run's transitions, each with its episode and its next observation."""
         return completed(self.table("transitions"))
-
-    @property
-    def is_control(self) -> bool:
-        """Whether it holds an environment's transitions, and not a language model's rollouts."""
-        return "observation_space" in self.config
 
     @cached_property
     def updates(self) -> pa.Table:
@@ -96,43 +115,80 @@ class Record:
         return self.table("probes")
 
     def table(self, name: str) -> pa.Table:
-        """The live branch's rows of one table, as stored."""
-        self.require_intact()
-        stored = self._checked[name].parts
-        if not any(part.num_rows for part in stored):
-            return SCHEMAS[name].empty_table()
-        rows = pa.concat_tables(stored, promote_options="permissive")
-        if len(self._live) == len(self.entries):
-            return rows
-        counts = [core["rows"] if core.get("table") == name else 0 for _, core in self.entries]
-        return rows.filter(np.repeat(np.isin(np.arange(len(counts)), self._live), counts))
+        """This branch's rows of one table, as stored."""
+        return _joined([piece.read() for piece in self.pieces(name)], name)
 
-    def require_intact(self) -> None:
-        if self.problems:
-            raise VerificationError(
-                f"The record at {self.path} does not verify. {' '.join(self.problems)} "
-                "Restore it from a copy. To train on without it, move it away."
-            )
+    def stream(self) -> Iterator[pa.Table]:
+        """`rollouts`, a part at a time."""
+        for piece in self.pieces("rollouts"):
+            if piece.wanted_rows:
+                yield with_data_columns(redact_table(piece.read()))
 
-    def surviving_entries(self) -> int:
-        """How many entries, from the first on, have their rows.
+    def fetch(self, ids: Sequence[int] | np.ndarray) -> pa.Table:
+        """The rollouts with these ids, in this order. Only the parts that hold them are read."""
+        ids = np.asarray(ids).ravel()
+        places, firsts, counts = self.numbering("rollouts")
+        entry = np.searchsorted(firsts, ids, "right") - 1
+        is_known = (entry >= 0) & (ids < np.append(firsts + counts, 0)[entry]) & (ids % 1 == 0)
+        if not is_known.all():
+            raise InputError(f"The record at {self.path} has no rollout {ids[~is_known][0]}.")
+        wanted, found = set(places[entry].tolist()), []
+        for piece in (piece.wanting(wanted) for piece in self.pieces("rollouts")):
+            if piece.wanted_rows:
+                rows = piece.read()
+                found.append(rows.filter(np.isin(rows["id"].to_numpy(), ids)))
+        rows = redact_table(_joined(found, "rollouts"))
+        return with_data_columns(rows.take(np.searchsorted(rows["id"].to_numpy(), ids)))
 
-        A power cut can tear what was written since the last checkpoint. Other damage is an error.
+    def numbering(self, table: str) -> np.ndarray:
+        """For each entry that covers the table: its place, its first row's number, and its rows.
+
+        Rows that were lost in a gap keep their numbers.
         """
-        left = {name: table.sound for name, table in self._checked.items()}
-        count = 0
-        for _, core in self.entries:
-            if (name := core.get("table")) in left:
-                if not left[name]:
-                    break
-                left[name] -= 1
-            count += 1
-        was_synced = any(
-            core["kind"] in ("checkpoint", "weights") for _, core in self.entries[count:]
+        found, number = [], 0
+        for place, core in zip(self.lineage, self._cores, strict=True):
+            number += core.get("numbered", 0)
+            if core.get("table") == table:
+                found.append((place, number, core["rows"]))
+                number += core["rows"]
+        return np.array(found, np.int64).reshape(-1, 3).T
+
+    def pieces(self, table: str) -> list[Piece]:
+        """The table's parts up to any tear, each wanting the rows of this branch."""
+        self.require_whole()
+        own, intact = set(self.lineage), self.intact_entries
+        cut = (
+            piece._replace(claims=tuple(c for c in piece.claims if c.place < intact))
+            for piece in self._layouts[table].pieces
         )
-        if self._ledger.problem or self.has_ended or was_synced:
-            self.require_intact()
-        return count
+        return [piece.wanting(own) for piece in cut if piece.claims]
+
+    def require_whole(self) -> None:
+        """Refuse what the ledger and the files' sizes show to be damage, and not a tear."""
+        is_short = any(claim.place < self.intact_entries for claim in self._missing)
+        if self._ledger.problem or is_short or (self._surplus and not self.is_torn):
+            raise tables.refusal(self.path, self.problems)
+
+    @cached_property
+    def intact_entries(self) -> int:
+        """How many entries come before a tear.
+
+        A power cut can tear the open parts since the last checkpoint. Other damage is an error.
+        """
+        if self.has_ended:
+            return len(self.entries)
+        lasts = (piece for layout in self._layouts.values() for piece in layout.pieces[-1:])
+        lost = [*self._missing, *(c for piece in lasts if piece.is_open for c in piece.altered())]
+        first = min((claim.place for claim in lost), default=len(self.entries))
+        was_synced = any(core["kind"] in _SYNCED for _, core in self.entries[first:])
+        return len(self.entries) if was_synced else first
+
+    @property
+    def is_torn(self) -> bool:
+        if self.intact_entries < len(self.entries):
+            return True
+        # The ledger itself may be what lost its tail.
+        return bool(self._surplus) and not self.has_ended and any(self.path.glob("*/*.arrows"))
 
     def verify(
         self, head: str | None = None, checkpoint: str | PathLike[str] | None = None
@@ -150,129 +206,98 @@ class Record:
             head = head.strip().lower()
             problems += verification.check_head(record.entries, head)
             if not problems and head != record.head:
-                notes.append("The ledger goes on past the given head, which vouches for no more.")
+                notes.append(say("past_head"))
         if checkpoint is not None:
-            differences, limits = checkpoints.check(record.entries, Path(checkpoint))
+            differences, limits = checkpoints.check(self.path, record.entries, Path(checkpoint))
             problems, notes = problems + differences, notes + limits
-            saved = checkpoints.anchored_head(Path(checkpoint))
-            notes += [
-                f"That checkpoint is of the run in {other}. Verify it against that record."
-                for other in (folders.runs_beside(self.path) if differences else ())
-                if other.name != self.path.name
-                and any(e.hash == saved for e in Record(other).entries)
-            ]
         notes += record.superseded if record.problems else record.notes
         return Verification(
-            not problems, record.head, len(record.entries), tuple(problems), tuple(notes)
+            ok=not problems,
+            head=record.head,
+            entries=len(record.entries),
+            problems=tuple(problems),
+            notes=tuple(notes),
         )
+
+    @cached_property
+    def problems(self) -> list[str]:
+        """Every way in which the record differs from its ledger. It reads all the parts."""
+        if self._ledger.problem:
+            return [self._ledger.problem]
+        return verification.check_tables(self._layouts) or self._surplus
 
     @cached_property
     def superseded(self) -> list[str]:
         """A note, if a later run was recorded in the same folder."""
-        if not (newer := folders.newer_than(self.path)):
-            return []
-        return [Foremost(f"A newer record lies beside this one, in {newer}. This is an older run.")]
+        newer = folders.newer_than(self.path)
+        return [say("superseded", newer=newer)] if newer else []
 
     @cached_property
     def notes(self) -> list[str]:
-        """What a reader should know about the log: faults, resumes and outside changes."""
-        notes = [*self.superseded, *self.config.get("notes", ())]
-        notes += verification.outside_changes(self.updates)
-        notes += [
-            f"The record begins at step {start['step']}, and holds nothing of the run before that."
-            for start in self.events("start")[:1]
-            if start["step"]
-        ]
-        notes += [
-            f"The audit's {fault['part']} failed at step {fault['step']} ({fault['error']})."
-            for fault in self.events("fault")
-        ]
-        for before, after in pairwise(self.events("start")):
-            old, new = before["config"], after["config"]
-            settings = (key for key in new if not key.startswith("no_"))  # those are reasons
-            if changed := [key for key in settings if old.get(key) != new[key]]:
-                notes.append(
-                    f"The run resumed at step {after['step']} with a different "
-                    f"{', '.join(changed)}. Analyses take the latest settings for every step."
-                )
-        live = set(self._live)
-        abandoned = sum(
-            core["rows"]
-            for position, (_, core) in enumerate(self.entries)
-            if position not in live and core.get("table") == "updates"
-        )
-        if abandoned:
-            notes.append(f"{abandoned} update(s) were abandoned by a resume and are not counted.")
-        if not self.has_ended:
-            notes.append("The run has not ended: it is still going, or it was interrupted.")
-        return notes
-
-    @cached_property
-    def _checked(self) -> dict[str, Checked]:
-        cores: dict[str, list[dict[str, Any]]] = {name: [] for name in SCHEMAS}
-        for _, core in self.entries:
-            if core.get("table") in cores:
-                cores[core["table"]].append(core)
-        return {name: verification.check_table(self.path / name, cores[name]) for name in cores}
-
-    @cached_property
-    def problems(self) -> list[str]:
-        if self._ledger.problem:
-            return [self._ledger.problem]
-        problems = [table.problem for table in self._checked.values() if table.problem]
-        # Rows past our copy of the ledger are expected if a writer has since extended it.
-        if not problems and (self.path / LEDGER).stat().st_size == self.ledger_size:
-            step = self.entries[-1].core["step"] if self.entries else 0
-            problems += [
-                f"The {name} hold {table.surplus} row(s) past the ledger's end at step {step}."
-                for name, table in self._checked.items()
-                if table.surplus
+        """What a reader should know about the log: faults, resumes, gaps and outside changes."""
+        notes, last = list(self.superseded), self._cores[-1]["step"] if self._cores else 0
+        if self.branch:
+            return [
+                *notes,
+                say("branch", number=self.branch, step=last),
+                *history.notes(self._cores, self.updates),
             ]
-        return problems
+        if self.is_torn:
+            notes.append(say("torn", step=last))
+        notes += history.notes(self._cores, self.updates)
+        own = set(self.lineage)
+        for number, tip in enumerate(self._tips, 1):
+            places = set(ledger.lineage(self.entries, tip)) - own
+            steps = [self.entries[place].core["step"] for place in places]
+            notes.append(say("abandoned", number=number, first=min(steps), last=max(steps)))
+        return notes if self.has_ended else [*notes, say("unfinished")]
+
+    @cached_property
+    def _cores(self) -> list[dict[str, Any]]:
+        return [self.entries[place].core for place in self.lineage]
+
+    @cached_property
+    def _tips(self) -> list[int]:
+        return ledger.abandoned_tips(self.entries[: self.intact_entries])
+
+    @cached_property
+    def _layouts(self) -> dict[str, Layout]:
+        folder = self.path.absolute()
+        return {name: tables.lay_out(folder / name, self.entries) for name in SCHEMAS}
+
+    @property
+    def _missing(self) -> list[tables.Claim]:
+        return [claim for layout in self._layouts.values() for claim in layout.missing[:1]]
+
+    @cached_property
+    def _surplus(self) -> list[str]:
+        layouts, step = self._layouts, self.entries[-1].core["step"] if self.entries else 0
+        # Rows past our copy of the ledger are expected if a writer has since extended it.
+        if self._ledger.problem or (self.path / LEDGER).stat().st_size != self._ledger.file_size:
+            return []
+        extra = {table: layout.surplus for table, layout in layouts.items() if layout.surplus}
+        return [say("surplus", table=table, count=n, step=step) for table, n in extra.items()]
 
 
 RecordLike = Record | str | PathLike[str]
 
 
-def open_record(path: RecordLike) -> Record:
-    """Open the record at `path`, or the newest one in a run's folder. An open record is kept."""
+def open_record(path: RecordLike, branch: int | None = None) -> Record:
+    """Open the record at `path`, or the newest one in a run's folder. An open record is kept.
+
+    Args:
+        branch: The number of a branch that a resume abandoned, as the record's notes give it.
+    """
     if isinstance(path, Record):
-        return path
+        return path if branch is None else Record(path.path, branch)
     if not isinstance(path, str | PathLike):
         raise InputError(
             f"Expected a record or its path, not a {type(path).__name__}. "
             "From a callback, pass audit.record."
         )
-    inside = [] if folders.manifest_of(Path(path)) else folders.records_in(Path(path))
-    # A run's own records come before those that were named by hand, such as an import.
-    inside.sort(key=lambda other: not folders.DEFAULT_NAME.fullmatch(other.name))
-    return Record(inside[0] if inside else path)
+    return Record(folders.newest_at(Path(path)), branch or 0)
 
 
-def _require_within_limit(path: Path) -> None:
-    size = 0
-    for file in (*path.glob(LEDGER), *path.glob("*/[0-9]*")):
-        with suppress(FileNotFoundError):  # the writer sealed it just now
-            size += file.stat().st_size
-    if size > MOST_BYTES:
-        raise InputError(
-            f"The record at {path} takes over {MOST_BYTES >> 30} GiB, and analysis holds a record "
-            "in memory. Record a long run in stages, each with a path of its own."
-        )
-
-
-def _check_manifest(path: Path) -> None:
-    if not (manifest := folders.manifest_of(path)):
-        cause = f"it has no readable {MANIFEST}" if path.exists() else "it does not exist"
-        nearby = folders.records_in(path) if path.exists() else folders.runs_beside(path)
-        remedy = (
-            f"Did you mean {nearby[0]}?"
-            if nearby
-            else "Name the run's output_dir, or the folder that AuditCallback wrote."
-        )
-        raise InputError(f"{path} is not a record: {cause}. {remedy}")
-    if (found := manifest["version"]) != VERSION:
-        raise InputError(
-            f"The record at {path} has format version {found!r}, and this reward-lens reads "
-            f"version {VERSION}. Upgrade reward-lens."
-        )
+def _joined(parts: list[pa.Table], table: str) -> pa.Table:
+    held = [part for part in parts if part.num_rows]
+    return pa.concat_tables(held, promote_options="permissive") if held else SCHEMAS[table].empty_table()

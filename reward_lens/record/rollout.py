@@ -79,7 +79,7 @@ class Rollout:
 
     @property
     def data(self) -> dict[str, Any]:
-        """The scalar columns of the prompt's dataset row."""
+        """The columns of the prompt's dataset row."""
         return self._json("data") or {}
 
     def _json(self, name: str) -> Any:

@@ -3,7 +3,8 @@
 import pyarrow as pa
 
 FORMAT = "reward-lens"
-VERSION = 1
+VERSION = 2
+READABLE = (1, 2)
 MANIFEST = "record.json"
 LEDGER = "ledger.jsonl"
 ANCHOR = "audit_head.json"

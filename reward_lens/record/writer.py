@@ -2,6 +2,8 @@
 
 import os
 from collections import Counter
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +14,44 @@ from reward_lens.errors import InputError
 from reward_lens.record import folders, ledger, parts
 from reward_lens.record.digest import row_digests
 from reward_lens.record.redaction import redact_rollouts
-from reward_lens.record.schema import LEDGER
+from reward_lens.record.schema import LEDGER, SCHEMAS
 
 PART_BYTES = 32 * 2**20
 
 
-class _OpenPart:
-    def __init__(self, path: Path, schema: pa.Schema) -> None:
-        self.path, self.schema = path, schema
-        self.rows = self.size = 0
-        path.parent.mkdir(exist_ok=True)
-        self.file = path.with_suffix(parts.OPEN).open("xb")
-        self.file.write(schema.serialize())
+class _Tail:
+    """A file that only grows, and that a failed write leaves as it was."""
 
-    def write(self, batch: pa.RecordBatch) -> None:
-        self.size += self.file.write(batch.serialize())
-        self.file.flush()
+    def __init__(self, path: Path, mode: str) -> None:
+        self.file: Any = path.open(mode, buffering=0)
+        self.size = 0
+
+    def write(self, content: bytes | pa.Buffer) -> None:
+        try:
+            done = 0
+            while done < len(content):
+                done += self.file.write(memoryview(content)[done:])
+        except BaseException:
+            self.cut(self.size)
+            raise
+        self.size += done
+
+    def cut(self, size: int) -> None:
+        self.size = self.file.seek(self.file.truncate(size))
+
+
+class _OpenPart(_Tail):
+    def __init__(self, path: Path, schema: pa.Schema) -> None:
+        path.parent.mkdir(exist_ok=True)
+        super().__init__(path.with_suffix(parts.OPEN), "xb")
+        self.path, self.schema, self.rows = path, schema, 0
 
     def seal(self) -> None:
-        self.file.close()
-        parts.seal(self.path, self.rows)
+        """With no room for the Parquet file it stays a stream, which reads as well."""
+        with self.file:
+            os.fsync(self.file.fileno())
+        with suppress(OSError):
+            parts.seal(self.path, self.rows)
 
 
 class Writer:
@@ -47,19 +67,19 @@ class Writer:
         self.path = path
         self._open: dict[str, _OpenPart] = {}
         if not resume:
-            _require_free(path)
+            folders.require_free(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(path / ".lock", timeout=0, thread_local=False)
             self._lock.acquire()
-            self._ledger = (path / LEDGER).open("r+b" if resume else "xb", buffering=0)
+            self._ledger = _Tail(path / LEDGER, "r+b" if resume else "xb")
         except Timeout, FileExistsError:
             raise InputError(f"{path} is in use. Give each run a path of its own.") from None
         except OSError as error:
             raise InputError(
                 f"Cannot write a record in {path}: {error.strerror}. Choose another path."
             ) from None
-        self.head, self._size = ledger.GENESIS, 0
+        self.head = ledger.GENESIS
         if resume:
             self._recover(keep)
         folders.stamp(path)
@@ -67,65 +87,67 @@ class Writer:
     def note(self, kind: str, step: int, **facts: Any) -> None:
         """Append a ledger entry."""
         head, line = ledger.link(self.head, {"kind": kind, "step": step, **facts})
-        if self._ledger.write(line) != len(line):
-            self._rewind()
-            raise OSError("The disk took only part of a ledger entry.")
-        self.head, self._size = head, self._size + len(line)
+        self._ledger.write(line)
+        self.head = head
 
     def append(self, table: str, step: int, rows: pa.RecordBatch) -> None:
-        """Store `rows`, less any credentials, then the ledger entry that covers them."""
+        """Store `rows`, less any credentials, then the ledger entry that covers them.
+
+        If the disk refuses either, the record is left as it was.
+        """
         if table == "rollouts":
             rows = redact_rollouts(rows)
         (digest,) = row_digests(rows, (0, rows.num_rows))
-        part = self._open.get(table)
-        if part and (part.size > PART_BYTES or not part.schema.equals(rows.schema)):
-            self._open.pop(table).seal()
-        if table not in self._open:
-            number = len(parts.list_parts(self.path / table))
-            self._open[table] = _OpenPart(self.path / table / f"{number:06d}", rows.schema)
-        self._open[table].write(rows)
-        self.note("rows", step, table=table, rows=rows.num_rows, sha256=digest)
-        self._open[table].rows += rows.num_rows
+        part = self._part_for(table, rows.schema)
+        before = part.size
+        try:
+            if not before:
+                part.write(rows.schema.serialize())
+            part.write(rows.serialize())
+            self.note("rows", step, table=table, rows=rows.num_rows, sha256=digest)
+        except OSError:
+            part.cut(before)
+            raise
+        part.rows += rows.num_rows
 
     def sync(self) -> None:
         """Make what is written survive a power cut as well."""
-        for file in (*(part.file for part in self._open.values()), self._ledger):
-            os.fsync(file.fileno())
+        for tail in (*self._open.values(), self._ledger):
+            os.fsync(tail.file.fileno())
 
     def close(self) -> None:
         try:
+            self.sync()
             while self._open:
                 self._open.popitem()[1].seal()
-            self.sync()
         finally:
-            self._ledger.close()
+            self._ledger.file.close()
             self._lock.release()
 
-    def _rewind(self) -> None:
-        self._ledger.truncate(self._size)
-        self._ledger.seek(self._size)
+    def _part_for(self, table: str, schema: pa.Schema) -> _OpenPart:
+        part = self._open.get(table)
+        if part and (part.size > PART_BYTES or not part.schema.equals(schema)):
+            self.sync()  # so that a power cut never leaves a sealed part without its entries
+            self._open.pop(table).seal()
+        if table not in self._open:
+            number = len(parts.list_parts(self.path / table))
+            self._open[table] = _OpenPart(self.path / table / f"{number:06d}", schema)
+        return self._open[table]
 
     def _recover(self, keep: int | None) -> None:
         """Drop what a killed writer left half done, and seal its parts."""
-        chain = ledger.parse(b"".join(self._ledger.read().splitlines(keepends=True)[:keep]))
-        self.head, self._size = chain.head, chain.size
-        self._rewind()
+        entries = ledger.read(self.path / LEDGER).entries[:keep]
+        with (self.path / LEDGER).open("rb") as lines:
+            self._ledger.cut(sum(map(len, islice(lines, len(entries)))))
+        self.head = entries[-1].hash if entries else ledger.GENESIS
         covered: Counter[str] = Counter()
-        for _, core in chain.entries:
+        for _, core in entries:
             if core["kind"] == "rows":
                 covered[core["table"]] += core["rows"]
-        for folder in filter(Path.is_dir, self.path.iterdir()):
-            left = covered[folder.name]
-            for part in parts.list_parts(folder):
-                rows = left and parts.read_part(part).rows.num_rows
+        for table in SCHEMAS:
+            left = covered[table]
+            for part in parts.list_parts(self.path / table):
+                rows = left and parts.size_of(part).rows
                 if part.with_suffix(parts.OPEN).exists() or not 0 < rows <= left:
                     parts.seal(part, min(left, rows))
                 left -= min(left, rows)
-
-
-def _require_free(path: Path) -> None:
-    if not folders.is_free(path):
-        raise InputError(
-            f"{path} already holds files, and a new record never overwrites any. "
-            "Choose another path, or move the old one away."
-        )

@@ -1,15 +1,33 @@
 """Rebuild the trainer's advantage as a sum of one part for each reward function."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from reward_lens.stats.groups import Groups
 from reward_lens.stats.estimates import divide
+from reward_lens.stats.groups import Groups
 
 EPSILON = 1e-4  # what TRL adds to a standard deviation before dividing by it
 FLOAT32_NOISE = 1e-6
+
+Scale = Literal["group", "batch", "none", "each_reward", "leave_one_out", "leave_one_out_by_batch"]
+
+
+class Scaling(NamedTuple):
+    """How rewards become advantages, once each group's mean is taken off.
+
+    Attributes:
+        by: The spread that they are divided by. "each_reward" standardises every reward in its
+            group, and then their sum in its batch. "leave_one_out" takes off the others' mean.
+        factor: Any constant beyond that, such as another denominator in the spread.
+    """
+
+    by: Scale
+    factor: float = 1.0
+
+
+GRPO = Scaling("group")
+SCALINGS = tuple(map(Scaling, get_args(Scale)))
 
 
 def tied_groups(weighted: np.ndarray, groups: Groups) -> np.ndarray:
@@ -19,11 +37,7 @@ def tied_groups(weighted: np.ndarray, groups: Groups) -> np.ndarray:
 
 
 def advantage_parts(
-    scores: np.ndarray,
-    weights: np.ndarray,
-    groups: Groups,
-    batches: Groups,
-    config: Mapping[str, Any],
+    scores: np.ndarray, weights: np.ndarray, groups: Groups, batches: Groups, scaling: Scaling
 ) -> np.ndarray:
     """Split the advantage by reward function. Given the scale it is linear in them.
 
@@ -32,23 +46,42 @@ def advantage_parts(
         weights: The same shape.
         groups: The rollouts that share a prompt.
         batches: The rollouts that were scored together.
-        config: The record's `multi_objective_aggregation` and `scale_rewards`.
     """
-    if config.get("multi_objective_aggregation") == "normalize_then_sum":
+    return scaling.factor * _parts(scores, weights, groups, batches, scaling.by)
+
+
+def closest_scaling(
+    scores: np.ndarray, weights: np.ndarray, groups: Groups, batches: Groups, advantage: np.ndarray
+) -> Scaling:
+    """The scaling that comes nearest to a trainer's own advantages. A tie goes to the commoner."""
+    best, least = GRPO, np.inf
+    for scaling in SCALINGS:
+        rebuilt = advantage_parts(scores, weights, groups, batches, scaling).sum(1)
+        factor = float(rebuilt @ advantage / (rebuilt @ rebuilt)) if rebuilt.any() else 1.0
+        error = np.linalg.norm(advantage - factor * rebuilt)
+        if error < least - FLOAT32_NOISE * np.linalg.norm(advantage):
+            best, least = Scaling(scaling.by, factor), error
+    return best
+
+
+def _parts(
+    scores: np.ndarray, weights: np.ndarray, groups: Groups, batches: Groups, by: Scale
+) -> np.ndarray:
+    if by == "each_reward":
         standard = groups.centre(scores) / (groups.spread(scores)[groups.index] + EPSILON)
         weighted = _zero_filled(np.where(np.isnan(scores), np.nan, weights * standard))
         return _scaled(batches.centre(weighted), weighted, batches)
     weighted = _zero_filled(weights * scores)
     parts = groups.centre(weighted)
-    if config.get("scale_rewards") == "leave_one_out":
+    if by.startswith("leave_one_out"):
         scored = groups.count(weighted[:, 0])
         parts *= divide(scored, scored - 1)[groups.index, None]
-        if config.get("normalize_advantages"):
+        if by == "leave_one_out_by_batch":
             alone = np.isnan(weighted[:, :1]) | (scored < 2)[groups.index, None]
             return _scaled(parts, np.where(alone, np.nan, parts), batches)
-    if config.get("scale_rewards") == "batch":
+    if by == "batch":
         return _scaled(parts, weighted, batches)
-    if config.get("scale_rewards") == "group":
+    if by == "group":
         # Rewards that cancel leave no scale, and dividing by EPSILON would make their parts huge.
         parts[tied_groups(weighted, groups)[groups.index]] = 0
         return _scaled(parts, weighted, groups)
