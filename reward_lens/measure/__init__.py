@@ -1,21 +1,26 @@
 """Estimators that read a record: what was selected, what moved, and whether the two add up."""
 
-from reward_lens.measure.efficiency import metric as efficiency
-from reward_lens.measure.discovery.findings import discover
-from reward_lens.measure.diagnose.examination import diagnose
-from reward_lens.measure.movement.totals import movement
-from reward_lens.measure.reconcile.books import reconcile
-from reward_lens.measure.selection.differential import selection
+from reward_lens.measure import efficiency
+from reward_lens.measure.analysis import Analysis
+from reward_lens.measure.calls import diagnose, discover, movement, reconcile, selection, what_if
+from reward_lens.measure.diagnose.examination import Examination
+from reward_lens.measure.diagnose.signal import Diagnosis
+from reward_lens.measure.discovery.findings import Discovery, Finding
+from reward_lens.measure.efficiency.metric import MetricG
+from reward_lens.measure.movement.curve import Curve
+from reward_lens.measure.movement.routes import FeatureMovement, Span
+from reward_lens.measure.movement.totals import Movement
+from reward_lens.measure.reconcile.books import Reconciliation
+from reward_lens.measure.reconcile.budget import FeatureClosure, Term
+from reward_lens.measure.reconcile.cost import Cost
+from reward_lens.measure.reconcile.lande import Lande
+from reward_lens.measure.selection.differential import FeatureSelection, Selection
+from reward_lens.measure.selection.tasks import SelectionByTask
 from reward_lens.stats.estimates import Estimate
-from reward_lens.measure.selection.what_if import what_if
 
 __all__ = [
-    "Estimate",
-    "diagnose",
-    "discover",
-    "efficiency",
-    "movement",
-    "reconcile",
-    "selection",
-    "what_if",
+    "Analysis", "Cost", "Curve", "Diagnosis", "Discovery", "Estimate", "Examination", "FeatureClosure",
+    "FeatureMovement", "FeatureSelection", "Finding", "Lande", "MetricG", "Movement", "Reconciliation",
+    "Selection", "SelectionByTask", "Span", "Term", "diagnose", "discover", "efficiency", "movement",
+    "reconcile", "selection", "what_if",
 ]

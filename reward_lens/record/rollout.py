@@ -132,15 +132,18 @@ def evaluate(name: str, feature: Feature, rollout: object) -> float:
     return float(value)
 
 
+def data_column(values: list[Any]) -> pa.Array:
+    try:
+        return pa.array(values)
+    except pa.ArrowException, OverflowError, UnicodeError:  # mixed types
+        return pa.array([None if value is None else json.dumps(value) for value in values])
+
+
 def with_data_columns(rows: pa.Table) -> pa.Table:
     """Add a `data/<name>` column for each dataset column held in the JSON column `data`."""
     coded = rows["data"].combine_chunks().dictionary_encode()
     distinct = [json.loads(text) for text in coded.dictionary.to_pylist()]
     for name in dict.fromkeys(name for row in distinct for name in row):
-        values = [row.get(name) for row in distinct]
-        try:
-            column = pa.array(values)
-        except pa.ArrowException, OverflowError, UnicodeError:  # mixed types
-            column = pa.array([None if value is None else json.dumps(value) for value in values])
+        column = data_column([row.get(name) for row in distinct])
         rows = rows.append_column(DATA + name, column.take(coded.indices))
     return rows

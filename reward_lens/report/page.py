@@ -9,8 +9,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from reward_lens.measure.analysis import Analysis
+from reward_lens.wording.books import MEANINGS, TERMS
+from reward_lens.result import Foremost
 from reward_lens.errors import InputError
-from reward_lens.measure.diagnose.examination import Examination, diagnose
+from reward_lens.measure.diagnose.examination import Examination
 from reward_lens.measure.frame.run import Features
 from reward_lens.stats.estimates import Estimate
 from reward_lens.record import RecordLike, open_record
@@ -18,34 +21,6 @@ from reward_lens.report import charts
 from reward_lens.result import printable
 
 SIGNATURE = '<meta name="generator" content="reward-lens">'
-TERMS = {
-    "u_basis": ("other selection", "The part of the advantage that no listed feature explains."),
-    "u_batch": ("this batch's G", "How this batch's gradients differed from its neighbours'."),
-    "u_stale": ("stale rollouts", "Training on rollouts that older weights sampled."),
-    "u_clip": ("clipping", "What ratio clipping and loss masks removed."),
-    "u_KL": ("KL penalty", "The pull towards the reference policy."),
-    "u_entropy": ("entropy bonus", "The push towards more varied tokens."),
-    "u_momentum": (
-        "optimiser",
-        "Momentum, weight decay and rounding of the weights. With Adam's usual settings nine "
-        "tenths of a step comes from earlier batches, and with bfloat16 weights a small step can "
-        "round away to nothing.",
-    ),
-    "u_value": ("value loss", "The critic's training, through layers shared with the policy."),
-    "u_curv": ("curvature", "The gap between the real change and its first-order estimate."),
-    "u_MC": ("measurement noise", "Sampling, sketching, rounding and dropout."),
-}
-MEANINGS = {
-    "action_switch": "share of actions that differ from the one before",
-    "action_size": "mean absolute action",
-    "action_change": "mean absolute difference from the action before",
-    "response_chars": "characters written",
-    "response_words": "words written",
-    "response_tokens": "tokens written",
-    "mean_word_length": "characters per word",
-    "repetition": "share of words that repeat an earlier one",
-    "truncated": "share of completions cut off by the length cap",
-}
 
 
 def write_report(
@@ -54,7 +29,7 @@ def write_report(
     """Diagnose the record and write the result to `path` as HTML. Returns that result."""
     record = open_record(record)
     require_replaceable(path)
-    result = diagnose(record, features)
+    result = Analysis(record, features).diagnose()
     _save(path, render("report.html", result=result, books=result.reconciliation, record=record))
     return result
 
@@ -98,7 +73,7 @@ def render(template: str, **values: Any) -> str:
         "lines": lambda text: "\n".join(map(printable, text.split("\n"))),
         "count": "{:,}".format,
     }
-    environment.tests["finite"] = math.isfinite
+    environment.tests |= {"finite": math.isfinite, "foremost": lambda n: isinstance(n, Foremost)}
     return environment.get_template(template).render(terms=TERMS, meanings=MEANINGS, **values)
 
 

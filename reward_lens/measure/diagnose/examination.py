@@ -4,11 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from reward_lens.wording import findings
+from reward_lens.wording.books import NO_FAULT
+from reward_lens.result import arrow_table
+from reward_lens.measure.reconcile.forces import Forces
+import pyarrow as pa
 from reward_lens.measure.diagnose.signal import Diagnosis, signal_faults
 from reward_lens.measure.discovery.findings import Discovery, discover_in, excerpt
 from reward_lens.measure.reconcile.forces import measure_forces
 from reward_lens.measure.diagnose.length import length_faults
-from reward_lens.measure.loading import load
 from reward_lens.measure.movement.paired import read_probes
 from reward_lens.measure.reconcile.books import Reconciliation, reconcile_run
 from reward_lens.measure.frame.run import Features, Run
@@ -43,45 +47,48 @@ class Examination(Result):
         if self.discovery is None:
             return str(books)
         phrases = []
-        for first, *others in self.discovery.by_reward.values():
-            listed = ", ".join(f'"{finding.phrase}"' for finding in others)
-            phrases += [
-                str(first),
-                *[bullets([f"It also responds to {listed}."], "  ")] * bool(others),
-            ]
+        for first, *others in self.discovery.families:
+            phrases += [str(first), bullets([findings.others(others)], "  ")][: 1 + bool(others)]
         return noted(
             books.notes,
             "Phrases\n" + "\n".join([*phrases, bullets([self.discovery.summary])]),
-            "Training signal\n" + ("\n".join(map(str, self.diagnoses)) or "- No fault was found."),
+            "Training signal\n" + ("\n".join(map(str, self.diagnoses)) or bullets([NO_FAULT])),
             "Behaviours\n" + bullets(books.headlines),
             "Checks\n" + bullets([books.summary]),
         )
 
+    def to_table(self) -> pa.Table:
+        """The diagnoses."""
+        return arrow_table({"kind": d.kind, **d.told._asdict()} for d in self.diagnoses)
 
-def diagnose(record: RecordLike, features: Features = None) -> Examination:
-    """Look for faults in the training signal, discover phrases and reconcile, in one pass."""
-    run = load(record, features)
-    probes = read_probes(run)
-    forces = measure_forces(run, probes)
-    books = reconcile_run(run, probes, forces)
-    counts = len(run.advantage), len(run.groups), len(run.updates)
-    if run.is_control:
-        return Examination((), None, books, (), 0, *counts)
+
+def examine(
+    run: Run, books: Reconciliation, forces: Forces | None, discovery: Discovery | None
+) -> Examination:
+    """The checks are of text, as discovery is."""
+    diagnoses: tuple[Diagnosis, ...] = ()
+    tied: tuple[tuple[TiedPrompt, ...], int] = (), 0
+    if discovery is not None:
+        diagnoses = (*signal_faults(run), *length_faults(run, books, forces))
+        tied = _tied_prompts(run)
     return Examination(
-        (*signal_faults(run), *length_faults(run, books, forces)),
-        discover_in(run),
-        books,
-        *_tied_prompts(run),
-        *counts,
+        diagnoses=diagnoses,
+        discovery=discovery,
+        reconciliation=books,
+        tied_prompts=tied[0],
+        tied_prompt_count=tied[1],
+        rollouts=len(run.advantage),
+        groups=len(run.groups),
+        updates=len(run.updates),
     )
 
 
 def _tied_prompts(run: Run) -> tuple[tuple[TiedPrompt, ...], int]:
-    prompt, texts = run.prompts
-    seen = np.bincount(prompt)
+    _, firsts, seen = np.unique(run.prompts, return_index=True, return_counts=True)
     reward = run.groups.mean(np.nansum(run.weights * run.scores, axis=1))
-    mean = np.bincount(prompt, reward) / seen
-    (always,) = np.nonzero(np.bincount(prompt, ~run.tied) == 0)
+    mean = np.bincount(run.prompts, reward) / seen
+    (always,) = np.nonzero(np.bincount(run.prompts, ~run.tied) == 0)
     shown = always[np.argsort(-seen[always], kind="stable")[:SHOWN_PROMPTS]]
-    prompts = (TiedPrompt(excerpt(texts[i].as_py()), int(seen[i]), float(mean[i])) for i in shown)
+    texts = run.rows["prompt"].take(run.groups.starts[firsts[shown]]).to_pylist()
+    prompts = map(TiedPrompt, texts, seen[shown].tolist(), mean[shown].tolist(), strict=True)
     return tuple(prompts), len(always)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from reward_lens.stats.estimates import Estimate
 from reward_lens.measure.diagnose.signal import Diagnosis
 from reward_lens.measure.reconcile.forces import Forces
 from reward_lens.measure.reconcile.books import Reconciliation
@@ -10,11 +11,7 @@ from reward_lens.stats.estimates import block_bootstrap
 
 RATE = 0.001  # for each of the five tests here
 SMALLEST_BIAS = 0.2  # as a share of the rewards' own selection on length
-_CAUSES = {
-    "u_KL": ("the KL penalty", "Lower beta if the drift is unwanted."),
-    "u_entropy": ("the entropy bonus", "Lower entropy_coef if the drift is unwanted."),
-    "u_clip": ("ratio clipping", "Change epsilon and epsilon_high, or lower num_iterations."),
-}
+_CAUSES = ("u_KL", "u_entropy", "u_clip")
 
 
 def length_faults(run: Run, books: Reconciliation, forces: Forces | None) -> Iterator[Diagnosis]:
@@ -26,41 +23,25 @@ def length_faults(run: Run, books: Reconciliation, forces: Forces | None) -> Ite
         and bias.excludes_zero(RATE)
         and abs(bias.value) > SMALLEST_BIAS * abs(cause.mean.value)
     )
-    weighting = (
-        "Set mask_truncated_completions=False, or raise max_completion_length."
-        if run.config.get("mask_truncated_completions")
-        else 'Set loss_type="dapo" or "dr_grpo", which weight every token alike.'
-    )
+    weighting = "unmask" if any(s.masks_truncated for s in run.every_setting) else "by_token"
     favoured = cause.mean.excludes_zero() and cause.mean.value * moved.value > 0
-    behind = None
+    behind: tuple[str, Estimate | None] | None = None
     if bias and biased and bias.value * moved.value > 0:
-        behind = f"The loss's weighting of rollouts selects on it by {bias}.", weighting
+        behind = weighting, bias
     elif forces:
         behind = _steady_force(forces, run.names.index(name), moved.value)
     elif moved.excludes_zero(RATE):
-        behind = "Without probes the force behind it is unknown.", "Record the run with probes."
+        behind = "probe", None
 
+    facts = {"feature": name, "selected": cause.mean}
     if behind and moved.excludes_zero() and not favoured:
-        yield Diagnosis(
-            "length_drift",
-            (name,),
-            f"Completions are getting {'longer' if moved.value > 0 else 'shorter'} although no "
-            "reward favours that.",
-            f"{name} moved by {moved}, while the rewards select on it by {cause.mean}. {behind[0]}",
-            behind[1],
-        )
+        force, push = behind
+        yield Diagnosis.of(run, "length_drift", name, moved=moved, cause=force, push=push, **facts)
     elif bias and biased:
-        yield Diagnosis(
-            "length_bias",
-            (name,),
-            f"The loss itself favours {'longer' if bias.value > 0 else 'shorter'} completions.",
-            f"Its weighting of rollouts adds {bias} to the rewards' selection on {name}, which is "
-            f"{cause.mean}.",
-            weighting,
-        )
+        yield Diagnosis.of(run, "length_bias", name, bias=bias, cause=weighting, **facts)
 
 
-def _steady_force(forces: Forces, feature: int, direction: float) -> tuple[str, str] | None:
+def _steady_force(forces: Forces, feature: int, direction: float) -> tuple[str, Estimate] | None:
     """The strongest term that pushed this way throughout, rather than by a random walk."""
     series = {term: forces.terms[term][:, feature] for term in _CAUSES}
     series["gradient"] = forces.policy_gradient[:, feature]
@@ -73,11 +54,4 @@ def _steady_force(forces: Forces, feature: int, direction: float) -> tuple[str, 
     if not steady:
         return None
     term = max(steady, key=lambda term: abs(totals[term].value))
-    label, remedy = _CAUSES.get(
-        term,
-        (
-            "the policy gradient, through weights that length shares with what is rewarded,",
-            "Add a small length reward the other way if the drift is unwanted.",
-        ),
-    )
-    return f"Over the probed updates {label} moved it by {totals[term]}.", remedy
+    return term, totals[term]

@@ -6,13 +6,17 @@ from typing import Any, overload
 
 import numpy as np
 
+from reward_lens.wording import findings as wording
+from reward_lens.result import arrow_table
+from reward_lens.measure.frame.blocks import excerpt
+from reward_lens.measure.movement.routes import FeatureMovement
+import pyarrow as pa
+from collections.abc import Callable
 from reward_lens.errors import InputError
 from reward_lens.measure.movement.batch import BatchMeans
 from reward_lens.measure.movement.curve import Curve
-from reward_lens.measure.loading import load_language
 from reward_lens.measure.movement.totals import move
-from reward_lens.measure.movement.paired import read_probes
-from reward_lens.measure.discovery.phrases import Phrase, locate
+from reward_lens.measure.discovery.phrases import Counts, locate
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.discovery.scan import Pick, Scan
 from reward_lens.measure.selection.differential import main_source
@@ -21,9 +25,10 @@ from reward_lens.record import RecordLike
 from reward_lens.result import Result, bullets, noted
 
 FALSE_DISCOVERY_RATE = 0.02
-EXCERPT = 240
 SHOWN_VARIANTS = 5
 LATE_ONSET = 12.0  # the rise in χ² that a later start must bring
+
+Fetch = Callable[[np.ndarray], pa.Table]  # from ids to those rollouts
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Example:
     text: str
     advantage: float
     uses: int
+    id: int
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Finding(Result):
             Further uses count as log₂(1 + uses).
         reward: The reward function behind most of `effect`, if the record can tell.
         began: The step from which it was selected.
+        ended: The last step of its stretch, if the settings changed after it.
         moved: The change in uses per completion over the run.
         variants: Phrases that stood out only through this one.
     """
@@ -62,6 +69,7 @@ class Finding(Result):
     by_reward: Mapping[str, Estimate]
     p_value: float
     began: int
+    ended: int | None
     moved: Estimate
     curve: Curve
     variants: tuple[str, ...]
@@ -69,17 +77,11 @@ class Finding(Result):
 
     @property
     def headline(self) -> str:
-        verb = "favours" if self.effect.value > 0 else "penalises"
-        source = f"The reward '{self.reward}'" if self.reward else "The reward"
-        return f'{source} {verb} the phrase "{self.phrase}".'
+        return wording.headline(self)
 
     @property
     def evidence(self) -> str:
-        text = f"At equal length one use changes the advantage by {self.effect}"
-        if np.isnan(self.moved.value):
-            return text + "."
-        moved = "moved by" if self.moved.excludes_zero() else "have not clearly moved:"
-        return f"{text}, from step {self.began} on. Uses per completion {moved} {self.moved}."
+        return wording.evidence(self)
 
     def __str__(self) -> str:
         sides = (self.example.more, self.example.less)
@@ -114,32 +116,47 @@ class Discovery(Result, Sequence[Finding]):
         return grouped
 
     @property
+    def families(self) -> list[list[Finding]]:
+        """The findings that share a reward and a stretch."""
+        keys = dict.fromkeys((finding.reward, finding.ended) for finding in self)
+        return [[f for f in self if (f.reward, f.ended) == key] for key in keys]
+
+    @property
     def summary(self) -> str:
-        if not self.tested:
-            return "No phrase could be tested: too few groups vary, or length explains all."
-        return (
-            f"{len(self) or 'None'} of {self.tested:,} phrases tested stood out from length, at a "
-            f"false-discovery rate of {self.false_discovery_rate:.0%}."
-        )
+        return wording.summary(self)
 
     def __str__(self) -> str:
         return noted(self.notes, "\n".join(map(str, self)), bullets([self.summary]))
 
-
-def discover(record: RecordLike, false_discovery_rate: float = FALSE_DISCOVERY_RATE) -> Discovery:
-    """Scan the run's words and phrases of up to three words for those being selected."""
-    if not (isinstance(false_discovery_rate, float) and 0 < false_discovery_rate < 1):
-        raise InputError("discover takes no features, only a false_discovery_rate such as 0.02.")
-    return discover_in(load_language(record, None, "discover"), false_discovery_rate)
+    def to_table(self) -> pa.Table:
+        names = ("phrase", "reward", "effect", "p_value", "began", "ended", "moved")
+        return arrow_table({name: getattr(finding, name) for name in names} for finding in self)
 
 
-def discover_in(run: Run, rate: float = FALSE_DISCOVERY_RATE) -> Discovery:
-    scan = Scan(run)
-    findings = tuple(describe(run, pick) for pick in scan.picks(rate))
-    return Discovery(findings, scan.tested, rate, tuple(run.notes))
+def discover_in(
+    run: Run, counts: Counts, fetch: Fetch, rate: float, tested: int | None = None
+) -> Discovery:
+    """Scan each stretch under its own settings, the latest first. They share the error rate."""
+    findings, most_tested = [], 0
+    for stretch, own in reversed(run.by_stretch):
+        matrix = counts.matrix if own is run else counts.matrix[stretch.rows]
+        scan = Scan(own, counts._replace(matrix=matrix), tested)
+        ended = None if stretch.stop == run.steps[-1] else stretch.stop
+        for pick in scan.picks(rate / len(run.stretches)):
+            uses = counts.matrix[:, [pick.column]].toarray()[:, 0].astype(np.float64)
+            findings.append(describe(own, pick, fetch, movement_of(run, uses), ended))
+        most_tested = max(most_tested, scan.tested)
+    return Discovery(tuple(findings), most_tested, rate, tuple(run.notes))
 
 
-def describe(run: Run, pick: Pick) -> Finding:
+def movement_of(run: Run, uses: np.ndarray) -> FeatureMovement:
+    counted = run.with_features({"uses": uses})
+    return move(counted, BatchMeans(counted), run.probes)["uses"]
+
+
+def describe(
+    run: Run, pick: Pick, fetch: Fetch, movement: FeatureMovement, ended: int | None = None
+) -> Finding:
     squares = run.groups.sum(pick.own**2)
     by_group = run.groups.sum(pick.own * pick.residual)
     effect = ratio_of_sums(by_group, squares)
@@ -147,55 +164,52 @@ def describe(run: Run, pick: Pick) -> Finding:
         name: ratio_of_sums(run.groups.sum(pick.own * part), squares)
         for name, part in run.parts.items()
     }
-    counted = run.with_features({"uses": pick.counts})
-    movement = move(counted, BatchMeans(counted), read_probes(run), None)["uses"]
-    varies = counted.squares[:, 0] > 0
-    example, phrase = _contrast(run, pick, np.where(varies, by_group * effect.value, -np.inf))
+    varies = run.groups.any(run.groups.centre(pick.counts) != 0)
+    merit = np.where(varies, by_group * effect.value, -np.inf)
+    example, phrase = _contrast(run, pick, int(merit.argmax()), fetch)
     return Finding(
-        phrase,
-        effect,
-        main_source(by_reward, effect.value),
-        by_reward,
-        pick.p_value,
-        _onset(run, by_group * np.sign(effect.value), squares * varies),
-        movement.total,
-        movement.curve,
-        tuple(" ".join(variant) for variant in pick.variants[:SHOWN_VARIANTS]),
-        example,
+        phrase=phrase,
+        effect=effect,
+        reward=main_source(by_reward, effect.value),
+        by_reward=by_reward,
+        p_value=pick.p_value,
+        began=_onset(run, by_group * np.sign(effect.value), squares * varies),
+        ended=ended,
+        moved=movement.total,
+        curve=movement.curve,
+        variants=tuple(" ".join(variant) for variant in pick.variants[:SHOWN_VARIANTS]),
+        example=example,
     )
 
 
 def _onset(run: Run, by_group: np.ndarray, squares: np.ndarray) -> int:
     """The first step at which the phrase varied, unless a later start fits clearly better."""
-    total, weight = (np.cumsum(run.batches.sum(x)[::-1])[::-1] for x in (by_group, squares))
+    total, weight = (np.cumsum(run.by_step.sum(x)[::-1])[::-1] for x in (by_group, squares))
     explained = divide(np.maximum(total, 0) ** 2, weight)
     best = int(explained.argmax())
-    later = run.batches.index >= best
+    later = run.by_step.index >= best
     misfit = by_group - later * squares * total[best] / weight[best]
     noise = np.sum(misfit**2) / weight[0]
     start = best if explained[best] - explained[0] > LATE_ONSET * noise else 0
-    return int(run.steps[start + np.argmax(run.batches.sum(squares)[start:] > 0)])
+    return int(run.steps[start + np.argmax(run.by_step.sum(squares)[start:] > 0)])
 
 
-def _contrast(run: Run, pick: Pick, merit: np.ndarray) -> tuple[Contrast, str]:
-    """The clearest pair in the clearest group, and the phrase as it is spelled there."""
-    rows = run.groups.rows(int(merit.argmax()))
-    counts, advantage = pick.counts[rows], run.advantage[rows]
-    order = np.lexsort((advantage * np.sign(pick.own @ pick.residual), counts))
-    texts = run.rows["text"][rows].to_pylist()
+def _contrast(run: Run, pick: Pick, group: int, fetch: Fetch) -> tuple[Contrast, str]:
+    """The clearest pair in a group, and the phrase as it is spelled there."""
+    rows = run.groups.rows(group)
+    merit = run.advantage[rows] * np.sign(pick.own @ pick.residual)
+    pair = rows.start + np.lexsort((merit, pick.counts[rows]))[[-1, 0]]
+    stored = fetch(run.ids[pair]).select(["id", "step", "prompt", "text"]).to_pylist()
+    places = [locate(pick.phrase, row["text"]) for row in stored]
     more, less = (
-        Example(excerpt(texts[i], pick.phrase), float(advantage[i]), int(counts[i]))
-        for i in (order[-1], order[0])
+        Example(
+            text=excerpt(row["text"], place[0] if place else None),
+            advantage=float(run.advantage[at]),
+            uses=int(pick.counts[at]),
+            id=row["id"],
+        )
+        for row, place, at in zip(stored, places, pair, strict=True)
     )
-    place = locate(pick.phrase, texts[order[-1]])
-    spelled = texts[order[-1]][slice(*place)] if place else " ".join(pick.phrase)
-    prompt, step = (run.rows[name][rows.start].as_py() for name in ("prompt", "step"))
-    return Contrast(step, excerpt(prompt), more, less), " ".join(spelled.lower().split())
-
-
-def excerpt(text: str, phrase: Phrase = ()) -> str:
-    """The part of a long text around the phrase, or else its end, where a prompt's question is."""
-    place = locate(phrase, text) if phrase else None
-    start = max(0, min(place[0] - EXCERPT // 2 if place else len(text), len(text) - EXCERPT))
-    stop = start + EXCERPT
-    return "…" * (start > 0) + text[start:stop] + "…" * (stop < len(text))
+    spelled = stored[0]["text"][slice(*places[0])] if places[0] else " ".join(pick.phrase)
+    contrast = Contrast(stored[0]["step"], excerpt(stored[0]["prompt"]), more, less)
+    return contrast, " ".join(spelled.lower().split())

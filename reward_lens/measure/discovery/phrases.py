@@ -1,8 +1,7 @@
-"""Count every word, and every phrase of two or three, in time linear in the text."""
+"""Count words, and phrases of two or three, in time linear in the text."""
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from reward_lens.stats.groups import Groups
-from reward_lens.progress import progress
+from reward_lens.measure.frame.text import Cut, Tokens
 
 Phrase = tuple[str, ...]
 
 LONGEST = 3
-BLOCK_BYTES = 4 * 2**20
-FEWEST_USES = 3  # within some one block of text
+FEWEST_USES = 3
 MOST_PHRASES = 200_000
-_BITS = 21  # a phrase's key packs its words' ids, which start at 1
 # Punctuation, emoji and the characters of scripts without spaces each count as a word.
 _SINGLE = r"!-/:-@\[-^`{-~\u00a1-\u00bf\u2000-\u2bff\u3000-\u9fff\uff00-\uffef\U0001f000-\U0001faff"
 _WORD = re.compile(rf"[^\s{_SINGLE}]+(?:['’][^\s{_SINGLE}]+)*|\S")
@@ -39,86 +35,99 @@ def locate(phrase: Phrase, text: str) -> tuple[int, int] | None:
     return None
 
 
-class Block(NamedTuple):
-    """Whole groups of rollouts, and how often each used each phrase."""
+class Counts(NamedTuple):
+    """How often each text used each phrase. Shorter phrases come first."""
 
-    rows: slice
-    counts: sparse.csr_array
-
-
-class PhraseCounts:
-    """Works block by block, so that no sort or hash table grows with the run."""
-
-    def __init__(self, texts: pa.ChunkedArray, groups: Groups) -> None:
-        self._ids: dict[str, int] = {}
-        slices = _blocks(texts, groups)
-        encoded = [self._encode(texts[rows]) for rows in progress(slices, "Reading words")]
-        self.keys = _frequent(encoded)
-        self._words = list(self._ids)
-        pairs = progress(zip(slices, encoded, strict=True), "Counting phrases", len(slices))
-        self.blocks = [Block(rows, self._count(*block)) for rows, block in pairs]
-
-    def __len__(self) -> int:
-        return len(self.keys)
+    phrases: pa.Array  # with a space between words
+    matrix: sparse.csr_array
 
     def phrase(self, column: int) -> Phrase:
-        key = int(self.keys[column])
-        ids = ((key >> (_BITS * place)) % 2**_BITS for place in reversed(range(LONGEST)))
-        return tuple(self._words[i - 1] for i in ids if i)
-
-    def only(self, columns: np.ndarray) -> list[Block]:
-        return [Block(rows, counts[:, columns]) for rows, counts in self.blocks]
-
-    def _encode(self, texts: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
-        """The texts' word ids end to end, with a 0 after each text, and where each text ends."""
-        pieces = pc.utf8_split_whitespace(texts.combine_chunks())
-        coded = pieces.flatten().dictionary_encode()
-        # Only distinct pieces go through the regular expression.
-        spelled = [
-            [self._ids.setdefault(word, len(self._ids) + 1) for word in words(piece)]
-            for piece in coded.dictionary.to_pylist()
-        ]
-        ids = pa.array(spelled, pa.list_(pa.int32())).take(coded.indices)
-        ends = ids.offsets.to_numpy()[pieces.offsets.to_numpy()[1:]]
-        flat = ids.flatten().to_numpy()
-        return np.insert(np.where(flat < 2**_BITS, flat, 0), ends, 0), ends + np.arange(len(ends))
-
-    def _count(self, ids: np.ndarray, ends: np.ndarray) -> sparse.csr_array:
-        keys = np.column_stack(list(_keys(ids))).ravel()
-        columns = pc.index_in(keys, value_set=pa.array(self.keys)).fill_null(-1).to_numpy()
-        (used,) = np.nonzero(columns >= 0)
-        offsets = np.searchsorted(used, LONGEST * np.append(0, ends + 1)).astype(np.int32)
-        entries = (np.ones(len(used), np.float32), columns[used], offsets)
-        counts = sparse.csr_array(entries, shape=(len(ends), len(self.keys)))
-        counts.sum_duplicates()
-        return counts.copy()  # lets go of the room that the duplicates took
+        return tuple(self.phrases[column].as_py().split(" "))
 
 
-def _blocks(texts: pa.ChunkedArray, groups: Groups) -> list[slice]:
-    size = np.cumsum(groups.sum(pc.binary_length(texts).to_numpy() + 1))
-    bounds = groups.bounds[Groups(size // BLOCK_BYTES).bounds]
-    return [slice(start, stop) for start, stop in pairwise(bounds.tolist())]
+def words_of(cut: Cut) -> Tokens:
+    """What `words` gives for each text. Few distinct terms need its regular expression."""
+    spaced = pc.ascii_lower(cut.terms.spellings)
+    for mark in ".,":
+        spaced = pc.replace_substring(spaced, mark, f" {mark} ")
+    parts = Tokens.of(pc.split_pattern(spaced, " "))
+    is_plain = pc.ascii_is_alnum(parts.spellings)
+    others = pc.invert(is_plain)
+    spelled = [" ".join(words(part)) for part in parts.spellings.filter(others).to_pylist()]
+    spaced = pc.replace_with_mask(parts.spellings, others, pa.array(spelled, pa.string()))
+    return cut.pieces.then(cut.terms.then(parts.then(Tokens.of(pc.split_pattern(spaced, " ")))))
 
 
-def _keys(ids: np.ndarray) -> Iterator[np.ndarray]:
-    """For each length, the key of the phrase that starts at each word, or 0 past a text's end."""
-    padded = np.append(ids, [0] * LONGEST).astype(np.int64)
-    keys = padded[: len(ids)]
-    yield keys
-    for offset in range(1, LONGEST):
-        following = padded[offset : offset + len(ids)]
-        keys = np.where((keys > 0) & (following > 0), keys << _BITS | following, 0)
-        yield keys
+def frequent(text: Tokens, longest: int = LONGEST, fewest_words: int = FEWEST_USES) -> Counts:
+    """Every phrase with FEWEST_USES, and every word with `fewest_words`, up to MOST_PHRASES."""
+    uses = np.bincount(text.ids, minlength=len(text.spellings))
+    (kept,) = np.nonzero(uses >= fewest_words)
+    choice = sparse.eye_array(len(uses), dtype=np.float32, format="csc")[:, kept]
+    found = [Counts(text.spellings.take(kept), text.matrix() @ choice.tocsr())]
+    found += _longer(text, uses >= FEWEST_USES, longest)
+    phrases = pa.concat_arrays([counts.phrases for counts in found])
+    matrix = sparse.hstack([counts.matrix for counts in found], format="csr")
+    if len(phrases) <= MOST_PHRASES:
+        return Counts(phrases, matrix)
+    commonest = np.sort(np.argsort(-matrix.sum(0), kind="stable")[:MOST_PHRASES])
+    return Counts(phrases.take(commonest), matrix[:, commonest])
 
 
-def _frequent(encoded: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    keys: np.ndarray = np.zeros(0, np.int64)
-    uses: np.ndarray = np.zeros(0)
-    for ids, _ in encoded:
-        found, counts = np.unique(np.concatenate(list(_keys(ids))), return_counts=True)
-        kept = (counts >= FEWEST_USES) & (found > 0)
-        keys, places = np.unique(np.append(keys, found[kept]), return_inverse=True)
-        uses = np.bincount(places, np.append(uses, counts[kept]))
-        commonest = np.sort(np.argsort(-uses, kind="stable")[:MOST_PHRASES])
-        keys, uses = keys[commonest], uses[commonest]
-    return keys
+def listed(text: Tokens, phrases: Sequence[str]) -> sparse.csr_array:
+    """The counts of a few phrases, by walking a tree of their words from every place at once."""
+    alphabet = {word: None for phrase in phrases for word in phrase.split(" ")}
+    letter_of = {word: letter for letter, word in enumerate(alphabet, 1)}
+    # State 0 is off the tree and 1 is its root. Letter 0 is any other word.
+    moves = np.zeros((2 + LONGEST * len(phrases), len(alphabet) + 1), np.int32)
+    column_of, states = np.full(len(moves), -1, np.int32), 2
+    for column, phrase in enumerate(phrases):
+        state = 1
+        for letter in map(letter_of.__getitem__, phrase.split(" ")):
+            if not moves[state, letter]:
+                moves[state, letter], states = states, states + 1
+            state = moves[state, letter]
+        column_of[state] = column
+
+    known = pc.index_in(text.spellings, pa.array(alphabet, pa.string())).fill_null(-1).to_numpy()
+    letters = (known + 1).astype(np.int32)
+    starts = np.flatnonzero((moves[1, letters] > 0).take(text.ids))
+    rows = np.repeat(np.arange(len(text.bounds) - 1), np.diff(starts.searchsorted(text.bounds)))
+    at, found = np.ones(len(starts), np.int32), []
+    for offset in range(LONGEST):
+        following = letters.take(text.ids.take(starts + offset, mode="clip"))
+        at = moves.take(at * moves.shape[1] + following)
+        (going,) = np.nonzero((at > 0) & (starts + offset < text.bounds.take(rows + 1)))
+        starts, rows, at = starts[going], rows[going], at[going]
+        (ended,) = np.nonzero((columns := column_of.take(at)) >= 0)
+        found.append((rows[ended].astype(np.int32), columns[ended]))
+    rows, columns = map(np.concatenate, zip(*found, strict=True))
+    shape = len(text.bounds) - 1, len(phrases)
+    return sparse.csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape=shape)
+
+
+def _longer(text: Tokens, is_frequent: np.ndarray, longest: int) -> Iterator[Counts]:
+    """A phrase can be frequent only if it is so without its first word, and without its last."""
+    if longest < 2:
+        return
+    ids, texts = text.ids, len(text.bounds) - 1
+    row_of = np.repeat(np.arange(texts, dtype=np.int32), np.diff(text.bounds))
+    code = np.where(is_frequent.take(ids), ids, -1)  # of the shorter phrase that starts at a place
+    bits = len(ids).bit_length()
+    for length in range(2, longest + 1):
+        starts = np.flatnonzero((code[:-1] >= 0) & (code[1:] >= 0) & (row_of[:-1] == row_of[1:]))
+        keys = code.take(starts).astype(np.int64) * len(is_frequent) + ids.take(starts + length - 1)
+        # With the place in a key's low bits, one plain sort groups the phrases and orders the rows.
+        packed = keys << bits | starts
+        packed.sort()
+        sizes = np.diff(np.flatnonzero(np.diff(packed >> bits, prepend=-1, append=-1)))
+        is_kept = sizes >= FEWEST_USES
+        starts, sizes = packed[np.repeat(is_kept, sizes)] & (2**bits - 1), sizes[is_kept]
+        bounds = np.append(0, np.cumsum(sizes)).astype(np.int32)
+        spelled = (text.spellings.take(ids[starts[bounds[:-1]] + i]) for i in range(length))
+        phrases = pc.binary_join_element_wise(*spelled, " ")
+        entries = np.ones(len(starts), np.float32), row_of.take(starts), bounds
+        matrix = sparse.csc_array(entries, shape=(texts, len(sizes)))
+        matrix.sum_duplicates()
+        yield Counts(phrases, matrix.tocsr())
+        code = np.full(len(ids), -1, np.int32)
+        code[starts] = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)

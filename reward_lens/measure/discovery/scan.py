@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse, special
 
 from reward_lens.stats.groups import Groups
-from reward_lens.measure.discovery.phrases import Block, Phrase, PhraseCounts
+from reward_lens.measure.discovery.phrases import Counts, Phrase
 from reward_lens.measure.frame.run import Run
 from reward_lens.stats.estimates import divide
 
@@ -19,6 +19,7 @@ FEWEST_GROUPS = 8
 
 class Pick(NamedTuple):
     phrase: Phrase
+    column: int
     variants: list[Phrase]  # phrases that stood out only through this one
     counts: np.ndarray
     own: np.ndarray  # log₂(1 + count), less what length and earlier picks explain
@@ -26,10 +27,56 @@ class Pick(NamedTuple):
     p_value: float  # before the correction for the number of phrases
 
 
+class Moments(NamedTuple):
+    """For each phrase, sums over groups of x = Σ_k r_k φ_k, with φ = log₂(1 + count).
+
+    Attributes:
+        shuffled, scatter: Two estimates of the total's variance. Shuffling within groups
+            understates it on the side of a rare large reward, and the scatter of groups on the other.
+        squares: Of φ about its group's mean.
+        groups: In which the phrase's use and the residual both vary.
+    """
+
+    total: np.ndarray
+    shuffled: np.ndarray
+    scatter: np.ndarray
+    squares: np.ndarray
+    groups: np.ndarray
+
+    def z(self, freedom: float = 1.0) -> np.ndarray:
+        """`freedom` is the share of the degrees of freedom that the controls leave."""
+        return np.sqrt(divide(self.total**2 * freedom, np.maximum(self.shuffled, self.scatter)))
+
+    def p_value(self, freedom: float = 1.0) -> np.ndarray:
+        return np.where(self.groups >= FEWEST_GROUPS, 2 * special.ndtr(-self.z(freedom)), 1)
+
+
 class Scores(NamedTuple):
     p_value: np.ndarray
     explained: np.ndarray
-    groups: np.ndarray  # in which the phrase's use and the residual both vary
+    groups: np.ndarray
+
+
+def moments_of(counts: sparse.csr_array, residual: np.ndarray, groups: Groups) -> Moments:
+    levels = np.log2(1 + np.arange(counts.data.max(initial=0) + 1, dtype=np.float64))
+    entries = levels.take(counts.data.astype(np.intp)), counts.indices, counts.indptr
+    uses = sparse.csr_array(entries, counts.shape)
+    # One product gives each group's x as its real part, and its sum of φ as the imaginary.
+    both = _summing(groups, residual + 1j) @ uses
+    x, width = both.data.real, counts.shape[1]
+    spread = divide(groups.sum(residual**2), groups.sizes - 1)
+    weights = np.column_stack([spread, spread > 0])
+    uses.data **= 2
+    sums = sparse.csr_array((both.data.imag**2, both.indices, both.indptr), both.shape)
+    within = uses.T @ weights[groups.index] - sums.T @ (weights / groups.sizes[:, None])
+    columns = both.indices.astype(np.intp)
+    return Moments(
+        total=np.bincount(columns, x, width),
+        shuffled=within[:, 0],
+        scatter=np.bincount(columns, x**2, width),
+        squares=within[:, 1],
+        groups=np.bincount(columns, np.abs(x) > 1e-9, width),
+    )
 
 
 class Controls:
@@ -78,15 +125,18 @@ class Scan:
 
     Stepping down over distinct picks controls the false-discovery rate among them, which counting
     every variant of one true phrase as a discovery would not.
+
+    Args:
+        tested: How many phrases those in `counts` were chosen from, if they were.
     """
 
-    def __init__(self, run: Run, eligible: Callable[[Phrase], bool] | None = None) -> None:
-        self.run, self.controls = run, Controls(run)
-        self.counts = PhraseCounts(run.rows["text"], run.groups)
+    def __init__(self, run: Run, counts: Counts, tested: int | None = None, eligible: Callable[[Phrase], bool] | None = None) -> None:
+        self.run, self.counts, self.controls = run, counts, Controls(run)
         self._residual = self.controls.remove_from(run.advantage)
-        self._scores = self._score(self.counts.blocks)
+        self._scores = self._score(counts.matrix)
         self._open = self._scores.groups >= FEWEST_GROUPS
-        self.tested = int(self._open.sum())  # all count, as the same data decide what is eligible
+        # All count, as the same data decide what is eligible.
+        self.tested = max(int(self._open.sum()), tested or 0)
         if eligible:
             (columns,) = np.nonzero(self._open)
             self._open[columns] = [eligible(self.counts.phrase(c)) for c in columns.tolist()]
@@ -105,62 +155,36 @@ class Scan:
                 yield pick
             if found == before:
                 return
-            scores = self._score(self.counts.blocks)
+            scores = self._score(self.counts.matrix)
 
     def _from_shortlist(self, columns: np.ndarray, rate: float, found: int) -> Iterator[Pick]:
-        blocks = self.counts.only(columns)
-        scores = self._score(blocks)
+        matrix = self.counts.matrix[:, columns]
+        scores = self._score(matrix)
         for rank in range(found + 1, MOST_FINDINGS + 1):
             limit = rate * rank / self.tested
             passing = self._open[columns] & (scores.p_value <= limit)
             if not passing.any():
                 return
-            # Of phrases that always occur together the longest says most, and has the largest key.
+            # Of phrases that always occur together the longest says most, and comes last.
             merit = np.where(passing, scores.explained, 0)
             best = np.lexsort((columns, merit >= merit.max() * (1 - 1e-6)))[-1]
-            counts = np.concatenate([block.counts[:, [best]].toarray()[:, 0] for block in blocks])
-            counts = counts.astype(np.float64)
+            counts = matrix[:, [best]].toarray()[:, 0].astype(np.float64)
             own, residual = self.controls.remove_from(np.log2(1 + counts)), self._residual
             self.controls.add(np.column_stack([np.log2(1 + counts), counts, counts > 0]))
             self._residual = self.controls.remove_from(self.run.advantage)
-            p_value, scores = float(scores.p_value[best]), self._score(blocks)
+            p_value, scores = float(scores.p_value[best]), self._score(matrix)
             merged = passing & (scores.p_value > limit)
             merged[best] = self._open[columns[best]] = False
             variants = [self.counts.phrase(column) for column in columns[merged]]
-            yield Pick(self.counts.phrase(columns[best]), variants, counts, own, residual, p_value)
+            yield Pick(phrase=self.counts.phrase(columns[best]), column=int(columns[best]), variants=variants, counts=counts, own=own, residual=residual, p_value=p_value)
 
-    def _score(self, blocks: Sequence[Block]) -> Scores:
-        """Test x = Σ_g Σ_k r_gk φ_gk for each phrase, with φ = log₂(1 + count).
-
-        Its variance is the larger of two estimates. Shuffling within groups understates it on the
-        side of a rare large reward, and the scatter of groups understates it on the other side.
-        """
-        total, shuffled, scatter, squares, support = np.zeros((5, blocks[0].counts.shape[1]))
+    def _score(self, counts: sparse.csr_array) -> Scores:
         # An advantage that is fully explained leaves only rounding.
         exhausted = np.linalg.norm(self._residual) < 1e-3 * np.linalg.norm(self.run.advantage)
-        for rows, counts in () if exhausted else blocks:
-            residual, groups = self._residual[rows], Groups(self.run.groups.index[rows])
-            uses = sparse.csr_array(
-                (np.log2(1 + counts.data, dtype=np.float64), counts.indices, counts.indptr),
-                counts.shape,
-            )
-            by_group, sums = (
-                _summing(groups, w) @ uses for w in (residual, np.ones(len(residual)))
-            )
-            spread = divide(groups.sum(residual**2), groups.sizes - 1)
-            weights = np.column_stack([spread, spread > 0])
-            uses.data **= 2
-            sums.data **= 2
-            within = uses.T @ weights[groups.index] - sums.T @ (weights / groups.sizes[:, None])
-            shuffled += within[:, 0]
-            squares += within[:, 1]
-            total += np.bincount(by_group.indices, by_group.data, len(total))
-            scatter += np.bincount(by_group.indices, by_group.data**2, len(total))
-            support += np.bincount(by_group.indices, np.abs(by_group.data) > 1e-9, len(total))
+        moments = moments_of(counts, self._residual * (not exhausted), self.run.groups)
         left = max(self.controls.dof - self.controls.size, 0) / max(self.controls.dof, 1)
-        z = np.sqrt(divide(total**2 * left, np.maximum(shuffled, scatter)))
-        p_value = np.where(support >= FEWEST_GROUPS, 2 * special.ndtr(-z), 1)
-        return Scores(p_value, divide(total**2, np.maximum(squares, 1e-9)), support)
+        explained = divide(moments.total**2, np.maximum(moments.squares, 1e-9))
+        return Scores(moments.p_value(left), explained, moments.groups)
 
 
 def _summing(groups: Groups, weights: np.ndarray) -> sparse.csr_array:

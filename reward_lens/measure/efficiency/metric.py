@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from reward_lens.wording.notes import say
+from reward_lens.measure.analysis import Analysis
+from reward_lens.result import arrow_table
+import pyarrow as pa
 from reward_lens.errors import InputError
 from reward_lens.measure.efficiency import crossfit
-from reward_lens.measure.reconcile.cost import cost
 from reward_lens.stats.groups import Groups
-from reward_lens.measure.loading import load, load_language
 from reward_lens.measure.frame.run import Features, Run
 from reward_lens.stats.estimates import UNKNOWN, Estimate, divide, ratio_of_sums
 from reward_lens.record import Record, RecordLike, open_record
 from reward_lens.result import Result, noted, require_choice, table
 
-__all__ = ["MetricG", "cost", "metric_g"]
-
 MOST_ROLLOUTS = 4096
+SPARE = 4
 # Above this, the plug-in estimate would call a feature of pure noise mostly heritable.
 DEGENERATE = 0.5
 
@@ -51,6 +52,9 @@ class MetricG(Result):
         rows = [(n, h2, f"{self.damping.get(n, 0):.3g}") for n, h2 in self.heritability.items()]
         return noted(self.notes, table(header, rows))
 
+    def to_table(self) -> pa.Table:
+        return arrow_table({"feature": n, "heritability": h2} for n, h2 in self.heritability.items())
+
 
 def metric_g(
     record: RecordLike,
@@ -67,20 +71,29 @@ def metric_g(
         rollouts: For rung 2, how many to score, taken in whole groups nearest the model's step.
     """
     require_choice("rung", rung, (0, 2))
-    record = open_record(record)
+    analysis = Analysis(record, features)
     if rung == 2:
-        return _rung_2(load_language(record, features, "Rung 2"), record, model, rollouts)
-    run = load(record, features)
+        analysis.require_text("Rung 2")
+        return _rung_2(analysis.run, analysis.record, model, rollouts)
+    run = analysis.run
     covariance = run.centred.T @ run.centred / np.sum(run.groups.sizes - 1)
     heritability = {
         name: Estimate(1.0, 0.0, 1.0, 1.0) if spread else UNKNOWN
         for name, spread in zip(run.names, run.spread, strict=True)
     }
-    note = "Rung 0 assumes that all variation can be reached. Rung 2 measures it."
     return MetricG(
-        0, tuple(run.names), covariance, covariance, heritability, "upper",
-        len(run.centred), {}, 1.0, True, (note, *run.notes),
-    )  # fmt: skip
+        rung=0,
+        names=tuple(run.names),
+        matrix=covariance,
+        covariance=covariance,
+        heritability=heritability,
+        bound="upper",
+        rollouts=len(run.centred),
+        damping={},
+        plug_in_noise=1.0,
+        degenerate=True,
+        notes=(say("rung_0"), *run.notes),
+    )
 
 
 def _rung_2(run: Run, record: Record, model: Any, rollouts: int) -> MetricG:
@@ -91,7 +104,7 @@ def _rung_2(run: Run, record: Record, model: Any, rollouts: int) -> MetricG:
     from reward_lens.probe import gram  # only rung 2 needs torch
 
     step = gram.step_of(model, record)
-    rows = _nearest_rows(run, step, rollouts)
+    rows = _nearest_rows(run, record, step, rollouts)
     groups = Groups(run.groups.index[rows])
     if len(groups) < crossfit.FEWEST_GROUPS:
         raise InputError(
@@ -99,7 +112,7 @@ def _rung_2(run: Run, record: Record, model: Any, rollouts: int) -> MetricG:
             "Raise rollouts, or record a longer run."
         )
     centred = run.centred[rows]
-    kernel = gram.score_gram(model, run.config, run.rows.take(rows), groups.bounds)
+    kernel = gram.score_gram(model, record.config, record.fetch(run.ids[rows]), groups.bounds)
     fit = crossfit.cross_fit(kernel, centred, groups)
 
     # For any direction, 2·Cov(δ, f) − Var(δ) is at most G_ii, and the natural gradient attains it.
@@ -110,36 +123,39 @@ def _rung_2(run: Run, record: Record, model: Any, rollouts: int) -> MetricG:
         ratio_of_sums(*pair).within(0, 1) for pair in zip(explained.T, total.T, strict=True)
     ]
     steps = run.rows["step"].to_numpy()[rows]
-    notes = [f"Scored {len(rows)} rollouts of steps {steps[0]} to {steps[-1]} at step {step}."]
+    notes = [say("scored", count=len(rows), first=steps[0], last=steps[-1], step=step)]
     if steps[0] != step or steps[-1] != step:
-        notes.append("Rollouts of other steps stand for this policy only if it moved little.")
+        notes.append(say("other_steps"))
+    matrix = (cross + cross.T - fitted.T @ fitted) / dof
     return MetricG(
-        2,
-        tuple(run.names),
-        _positive_part((cross + cross.T - fitted.T @ fitted) / dof, np.sqrt(total.sum(0) / dof)),
-        centred.T @ centred / dof,
-        dict(zip(run.names, heritability, strict=True)),
-        "lower",
-        len(rows),
-        dict(zip(run.names, fit.damping.tolist(), strict=True)),
-        fit.plug_in_noise,
-        fit.plug_in_noise > DEGENERATE,
-        (*notes, *run.notes),
+        rung=2,
+        names=tuple(run.names),
+        matrix=_positive_part(matrix, np.sqrt(total.sum(0) / dof)),
+        covariance=centred.T @ centred / dof,
+        heritability=dict(zip(run.names, heritability, strict=True)),
+        bound="lower",
+        rollouts=len(rows),
+        damping=dict(zip(run.names, fit.damping.tolist(), strict=True)),
+        plug_in_noise=fit.plug_in_noise,
+        degenerate=fit.plug_in_noise > DEGENERATE,
+        notes=(*notes, *run.notes),
     )
 
 
-def _nearest_rows(run: Run, step: int, rollouts: int) -> np.ndarray:
+def _nearest_rows(run: Run, record: Record, step: int, rollouts: int) -> np.ndarray:
     """Whole groups with token ids, nearest to `step`, and on a tie not yet trained on."""
-    offset = run.steps[run.batches.index] - step
-    chosen: list[int] = []
-    for group in np.lexsort((offset < 0, np.abs(offset))):
-        rows = run.groups.rows(group)
-        if len(chosen) + run.groups.sizes[group] > rollouts:
-            break
-        ids = (run.rows[name][rows].to_pylist() for name in ("prompt_token_ids", "token_ids"))
-        if all(row and row[0] >= 0 for column in ids for row in column):  # −1 marks a redaction
-            chosen += range(rows.start, rows.stop)
-    return np.array(sorted(chosen) or [0])
+    offset = run.steps[run.by_step.index] - step
+    nearest = np.lexsort((offset < 0, np.abs(offset)))
+    # Some more are fetched than are needed, since a redacted group has no ids to score.
+    nearest = nearest[np.cumsum(run.groups.sizes[nearest]) <= SPARE * rollouts]
+    (near,) = np.nonzero(np.isin(run.groups.index, nearest))
+    stored = record.fetch(run.ids[near])
+    prompts, completions = (stored[n].to_pylist() for n in ("prompt_token_ids", "token_ids"))
+    pairs = zip(prompts, completions, strict=True)
+    is_blank = [not all(ids and ids[0] >= 0 for ids in pair) for pair in pairs]
+    usable = nearest[~np.isin(nearest, run.groups.index[near[np.flatnonzero(is_blank)]])]
+    chosen = usable[np.cumsum(run.groups.sizes[usable]) <= rollouts]
+    return np.flatnonzero(np.isin(run.groups.index, chosen)) if len(chosen) else np.zeros(1, int)
 
 
 def _positive_part(matrix: np.ndarray, spread: np.ndarray) -> np.ndarray:

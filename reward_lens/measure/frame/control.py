@@ -9,71 +9,67 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reward_lens.measure.frame.features import given_features, numbers
+from reward_lens.measure.frame.blocks import floats, prefixed
 from reward_lens.stats.groups import Groups
-from reward_lens.measure.frame.run import Features, Run, Tables
+from reward_lens.measure.frame.run import Frame, Run
 from reward_lens.stats.estimates import block_labels, divide
-from reward_lens.record.rollout import check_features
+from reward_lens.record.schema import FEATURE
+from reward_lens.wording.notes import say
 from reward_lens.record.transition import matrix, successors, transition_view
 
 SMALLEST_POOL, MOST_POOLS = 256, 100
 UNITS = 32  # into which one probe's transitions are split, to measure their scatter
 MOST_ACTIONS = 32
-NO_ADVANTAGES = (
-    "The record has no advantages. In SB3, finish a rollout buffer with the callback passed "
-    "to learn(). In your own loop, call AuditWrapper.add_advantages."
-)
-
-BUFFER_NOTE = (
-    "Selection compares the transitions of one buffer, so a behaviour also counts as selected if "
-    "it is common in the states that the critic undervalues."
-)
 
 
 class ControlRun(Run):
-    is_control = True
+    """`numbering` is the record's, of its transitions."""
 
-    def __init__(self, tables: Tables, features: Features = None) -> None:
-        self.tables, self.config, self.notes = tables, tables.config, list(tables.notes)
-        self.rows = rows = tables.rollouts
-        columns = _of_actions(rows, self.config["action_space"][0])
-        if rows["batch"].null_count == rows.num_rows:
-            self.no_selection = self.config.get("no_selection", NO_ADVANTAGES)
-            kept = np.argsort(rows["step"].to_numpy(), kind="stable")
-            labels = np.arange(len(kept)) // self._pool_size
-        else:
+    states_drift = has_critic = True
+    loss_tilt = None  # a minibatch weights its transitions alike
+
+    def __init__(self, frame: Frame, action_space: Mapping[str, Any], numbering: np.ndarray) -> None:
+        rows = frame.rows
+        is_on_policy = rows["batch"].null_count < rows.num_rows
+        if is_on_policy:
             kept = np.flatnonzero(pc.is_valid(rows["batch"]).to_numpy())
-            labels = rows["batch"].drop_null().to_numpy()
-            self.notes.insert(0, BUFFER_NOTE)
-        self.rows = rows if np.array_equal(kept, np.arange(rows.num_rows)) else rows.take(kept)
-        self._set_groups(labels, self.rows["step"].to_numpy())
-        self.units = block_labels(len(self.groups))
-        given = given_features(self.rows, check_features(features), transition_view(self.config))
-        self._set_features(given | {n: c[kept] for n, c in columns.items() if n not in given})
+        else:
+            kept = np.argsort(rows["step"].to_numpy(), kind="stable")
+        self._take(frame, rows.take(kept))
+        _, firsts, counts = numbering
+        lost = np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+        self.ids = np.arange(len(kept)) + lost[kept]
+        step = self.rows["step"].to_numpy()
+        if is_on_policy:
+            self.notes.insert(0, say("buffers"))
+            self._set_groups(self.rows["batch"].to_numpy(), step)
+        else:
+            self.no_selection = self.settings.no_selection or say("no_advantages")
+            self._set_groups(np.arange(len(kept)) // self._pool_size, step)
+        self.units, self.stretches = block_labels(len(self.groups)), []
+        given, defaults = prefixed(self.rows, FEATURE), _of_actions(rows, action_space)
+        self._set_features(given | {n: c[kept] for n, c in defaults.items() if n not in given})
 
-        advantage = numbers(self.rows["advantage"])
+        advantage = floats(self.rows["advantage"])
         broken = self.groups.any(~np.isfinite(advantage))
         self.advantage = np.where(broken[self.groups.index], 0, advantage)
         if broken.all():
-            self.no_selection = (
-                self.no_selection or "Every batch has an advantage that is not finite."
-            )
+            self.no_selection = self.no_selection or say("no_finite_advantage")
         elif broken.any():
-            self.notes.append(
-                f"{broken.sum()} batch(es) had an advantage that is not finite, and count as "
-                "selecting nothing."
-            )
-        if self.config.get("normalize_advantage"):
-            spread = self.groups.spread(self.advantage)[self.groups.index]
-            self.advantage = self.groups.centre(self.advantage) / (spread + 1e-8)
+            self.notes.append(say("broken_batches", count=broken.sum()))
+        spread = self.groups.spread(self.advantage)[self.groups.index]
+        standard = self.groups.centre(self.advantage) / (spread + 1e-8)
+        own = np.maximum(np.searchsorted(list(frame.settings), step, "right") - 1, 0)
+        standardises = np.array([settings.standardises for settings in self.every_setting])
+        self.advantage = np.where(standardises[own], standard, self.advantage)
 
     @cached_property
     def parts(self) -> dict[str, np.ndarray]:
         return {}
 
     @cached_property
-    def prompts(self) -> tuple[np.ndarray, pa.Array]:
-        return np.arange(len(self.groups)), pa.nulls(len(self.groups))
+    def prompts(self) -> np.ndarray:
+        return np.arange(len(self.groups))
 
     @cached_property
     def pooled(self) -> Run:
@@ -86,7 +82,7 @@ class ControlRun(Run):
 
     def weighted_sums(self, values: np.ndarray) -> np.ndarray:
         # Minibatches are drawn at random from the latest buffer, so this is their expectation.
-        group_steps = self.steps[self.batches.index]
+        group_steps = self.steps[self.by_step.index]
         latest = np.searchsorted(group_steps, self.updates.steps) - 1
         return self.groups.mean(values)[np.maximum(latest, 0)]
 
@@ -100,7 +96,7 @@ class ControlRun(Run):
         units = Groups(np.arange(count) * min(count, UNITS) // count)
         centred = self._around_pool[first_row : first_row + count]
         sums = units.sum(vectors[:, :, None] * centred[:, None, :])
-        presence = self.presence[self.batches.index[self.groups.index[first_row]]]
+        presence = self.presence[self.by_step.index[self.groups.index[first_row]]]
         return divide(sums, presence * count / len(units))
 
     @property
@@ -132,5 +128,5 @@ def _of_actions(rows: pa.Table, space: Mapping[str, Any]) -> dict[str, np.ndarra
     else:
         columns = {f"action[{i}]": column for i, column in enumerate(actions.T[:MOST_ACTIONS])}
         columns |= {"action_size": np.abs(actions).mean(1), "action_change": change}
-    reward = numbers(rows["reward"])
+    reward = floats(rows["reward"])
     return columns | {"reward/env": np.where(np.isfinite(reward), reward, np.nan)}

@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from reward_lens.stats.advantage import advantage_parts, tied_groups
-from reward_lens.measure.frame.features import feature_values, numbers
-from reward_lens.stats.groups import Groups
-from reward_lens.stats.estimates import divide, window_sum
+from reward_lens.measure.frame.blocks import DEFAULT, floats, prefixed
+from reward_lens.measure.frame.probes import Probe, read_probes
+from reward_lens.measure.frame.stretches import Stretch, split_run
 from reward_lens.measure.frame.updates import Updates
 from reward_lens.record import Feature
-from reward_lens.record.rollout import check_features, reward_names
-from reward_lens.record.schema import PROBES, REWARD, WEIGHT
+from reward_lens.record.history import Gap
+from reward_lens.record.schema import FEATURE, PROBES, REWARD, UPDATES, WEIGHT
+from reward_lens.record.settings import Settings
+from reward_lens.stats.advantage import GRPO, Scaling, advantage_parts, closest_scaling, tied_groups
+from reward_lens.stats.estimates import divide, window_sum
+from reward_lens.stats.groups import Groups
+from reward_lens.wording.notes import say
 
 Features = Mapping[str, Feature] | None
 
@@ -23,47 +27,72 @@ UNATTRIBUTED = "(unattributed)"
 NEIGHBOURS = 10
 
 
-class Tables(NamedTuple):
-    """What a `Run` is made from: a whole record, or the latest steps of a run in progress."""
+class Frame(NamedTuple):
+    """What a `Run` is made from: the numbers of a whole record, or of some of its steps."""
 
-    rollouts: pa.Table
-    updates: pa.Table
-    config: Mapping[str, Any]
+    rows: pa.Table
+    settings: Mapping[int, Settings]  # from each step on
+    updates: pa.Table = UPDATES.empty_table()
     probes: pa.Table = PROBES.empty_table()
+    gaps: Sequence[Gap] = ()
     notes: Sequence[str] = ()
     head: str = ""
 
 
 class Run:
-    """Rows are rollouts and columns are features. A batch is all that was sampled at one step."""
+    """Rows are rollouts and columns are features.
 
-    is_control = False
+    Attributes:
+        groups: The rollouts that were compared with each other.
+        by_step: The runs of groups that were sampled at one step, and `steps` those steps.
+        units: Each group's independent sampling unit.
+        settings: The latest. `every_setting` has each stretch's.
+    """
+
+    states_drift = False  # whether means also move because the policy reaches other states
+    has_critic = False
     no_selection: str | None = None  # why the record has no advantages
 
-    def __init__(self, tables: Tables, features: Features = None) -> None:
-        self.tables, self.rows, self.config = tables, tables.rollouts, tables.config
-        self.notes = list(tables.notes)
-        step = self.rows["step"].to_numpy()
-        self._set_groups(self.rows["group"].to_numpy(), step)
-        self.units = np.arange(len(self.groups))  # each group's independent sampling unit
-        self._set_features(feature_values(self.rows, check_features(features)))
+    def __init__(self, frame: Frame) -> None:
+        self._take(frame, frame.rows)
+        rows, step = self.rows, self.rows["step"].to_numpy()
+        self.ids: np.ndarray = rows["id"].to_numpy()
+        self._set_groups(rows["group"].to_numpy(), step)
+        self.units = np.arange(len(self.groups))
+        self._set_features(_features(rows))
 
-        self.rewards = reward_names(self.rows.schema)
+        self.rewards = list(prefixed(rows, REWARD))
         self.scores, self.weights = self._by_reward(REWARD), self._by_reward(WEIGHT)
-        self.advantage = numbers(self.rows["advantage"]).copy()
+        self.advantage = floats(rows["advantage"]).copy()
+        self.stretches, notes = split_run(step, self.weights, self.rewards, frame.settings)
+        self.notes += notes
         # TRL turns an infinite advantage into the largest float32.
         infinite = np.isinf(self.scores).any(1) | ~(np.abs(self.advantage) < 1e30)
         self._broken = self.groups.any(infinite)[self.groups.index]
         if self._broken.any():
             self.advantage[self._broken], self.scores[self._broken] = 0, np.nan
-            self.notes.append(
-                f"{self.groups.any(infinite).sum()} group(s) had an infinite reward, first at step "
-                f"{step[infinite][0]}, and count as selecting nothing."
-            )
+            count = self.groups.any(infinite).sum()
+            self.notes.append(say("infinite_rewards", count=count, step=step[infinite][0]))
 
     @cached_property
     def updates(self) -> Updates:
-        return Updates(self.tables.updates)
+        return Updates(self.frame.updates, self.ids)
+
+    @cached_property
+    def probes(self) -> list[Probe]:
+        return read_probes(self.frame.probes, self.ids, self.frame.gaps)
+
+    @cached_property
+    def by_stretch(self) -> list[tuple[Stretch, Run]]:
+        """Each stretch as a run of its own, with its updates and no probes."""
+        if len(self.stretches) == 1:
+            return [(self.stretches[0], self)]
+        runs = []
+        for stretch in self.stretches:
+            updates = self.frame.updates[self.updates.between(stretch.start, stretch.stop + 1)]
+            frame = Frame(self.rows[stretch.rows], {0: stretch.settings}, updates)
+            runs.append((stretch, Run(frame)))
+        return runs
 
     @cached_property
     def pooled(self) -> Run:
@@ -72,10 +101,10 @@ class Run:
 
     def weighted_sums(self, values: np.ndarray) -> np.ndarray:
         """Σ_b w_b v_b for each update, with the weights that its loss gave the rollouts."""
-        return self.updates.loss_weights(len(values)) @ values
+        return self.updates.loss_weights @ values
 
     @cached_property
-    def generations(self) -> Groups:
+    def batches(self) -> Groups:
         """The runs of rows that the trainer scored together."""
         return Groups(self.rows["batch"].to_numpy())
 
@@ -85,21 +114,25 @@ class Run:
         known = ~np.isnan(self.weights).all(0)
         matrix = self.split(self.scores[:, known], self.weights[:, known])
         if self._broken.any():  # an infinite score can also void its whole batch
-            voided = self.generations.any(self._broken) & ~self.generations.any(self.advantage != 0)
-            matrix[voided[self.generations.index]] = 0
+            voided = self.batches.any(self._broken) & ~self.batches.any(self.advantage != 0)
+            matrix[voided[self.batches.index]] = 0
         parts = dict(zip(np.array(self.rewards)[known].tolist(), matrix.T, strict=True))
         rest = self.advantage - matrix.sum(1)
         return parts | ({UNATTRIBUTED: rest} if np.abs(rest).max() > 1e-5 else {})
 
     def split(self, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return advantage_parts(scores, weights, self.groups, self.generations, self.config)
+        """The advantage's parts under any rewards, with each stretch's own scaling."""
+        parts = [
+            advantage_parts(scores[rows], weights[rows], *self._within(rows), scaling)
+            for rows, scaling in self._scalings
+        ]
+        return np.concatenate(parts)
 
     @cached_property
-    def prompts(self) -> tuple[np.ndarray, pa.Array]:
-        """Each group's place in a list of the distinct prompts, and that list."""
-        firsts = self.rows["prompt"].cast(pa.large_string()).take(self.groups.starts)
-        coded = firsts.combine_chunks().dictionary_encode()
-        return coded.indices.to_numpy(), coded.dictionary
+    def prompts(self) -> np.ndarray:
+        """Each group's place among the distinct prompts."""
+        firsts = self.rows["prompt_digest"].take(self.groups.starts)
+        return firsts.combine_chunks().dictionary_encode().indices.to_numpy()
 
     @cached_property
     def tied(self) -> np.ndarray:
@@ -107,19 +140,23 @@ class Run:
         known = ~np.isnan(self.weights).all(0)
         if not known.any():
             return ~self.groups.any(self.groups.centre(self.advantage) != 0)
-        weighted = (self.weights * self.scores)[:, known]
-        if self.config.get("multi_objective_aggregation") == "normalize_then_sum":
-            return np.all([tied_groups(column[:, None], self.groups) for column in weighted.T], 0)
-        return tied_groups(weighted, self.groups)
+        tied = []
+        for rows, scaling in self._scalings:
+            weighted, groups = (self.weights * self.scores)[rows, known], self._within(rows)[0]
+            sums = weighted.T[:, :, None] if scaling.by == "each_reward" else [weighted]
+            tied.append(np.all([tied_groups(each, groups) for each in sums], 0))
+        return np.concatenate(tied)
 
     @cached_property
-    def loss_tilt(self) -> np.ndarray:
+    def loss_tilt(self) -> np.ndarray | None:
         """Each rollout's mean loss weight over that of its batch, less 1. 0 until it is used."""
-        weights = self.updates.loss_weights(len(self.advantage))
+        if not len(self.updates):
+            return None
+        weights = self.updates.loss_weights
         mean = divide(
             weights.sum(0), np.bincount(weights.indices, minlength=weights.shape[1]), np.nan
         )
-        batches = self.generations
+        batches = self.batches
         tilt = divide(batches.centre(mean), np.nan_to_num(batches.mean(mean))[batches.index])
         return np.where(np.abs(tilt) < 1e-5, 0, tilt)  # the weights are float32
 
@@ -154,13 +191,33 @@ class Run:
         rows = slice(first_row, first_row + len(vectors))
         groups = Groups(self.groups.index[rows])
         sums = groups.sum(vectors[:, :, None] * self.centred[rows, None, :])
-        presence = self.presence[self.batches.index[self.groups.index[first_row]]]
+        presence = self.presence[self.by_step.index[self.groups.index[first_row]]]
         return divide(sums, presence * np.mean(groups.sizes - 1))
+
+    @cached_property
+    def _scalings(self) -> list[tuple[slice, Scaling]]:
+        """Where the trainer did not say how it scaled, the advantages themselves do."""
+        scalings = []
+        for *_, rows, settings in self.stretches:
+            scaling, weights = settings.scaling, self.weights[rows]
+            if scaling is None and not np.isnan(weights).all():
+                data = self.scores[rows], weights, *self._within(rows), self.advantage[rows]
+                scaling = closest_scaling(*data)
+            scalings.append((rows, scaling or GRPO))
+        return scalings
+
+    def _within(self, rows: slice) -> tuple[Groups, Groups]:
+        return Groups(self.groups.index[rows]), Groups(self.batches.index[rows])
+
+    def _take(self, frame: Frame, rows: pa.Table) -> None:
+        self.frame, self.rows, self.notes = frame, rows, list(frame.notes)
+        self.every_setting = list(frame.settings.values())
+        self.settings = self.every_setting[-1]
 
     def _set_groups(self, labels: np.ndarray, step: np.ndarray) -> None:
         self.groups = Groups(labels)
-        self.batches = Groups(step[self.groups.starts])  # runs of groups, not of rows
-        self.steps = step[self.groups.starts[self.batches.starts]]
+        self.by_step = Groups(step[self.groups.starts])
+        self.steps = step[self.groups.starts[self.by_step.starts]]
 
     def _set_features(self, columns: Mapping[str, np.ndarray]) -> None:
         self.names = list(columns)
@@ -170,11 +227,25 @@ class Run:
         self.squares = self.groups.sum(self.centred**2)
         self.spread = np.sqrt(divide(self.squares.sum(0), self.dof.sum(0)))
         # Each feature's share of the degrees of freedom near each batch: 1 if never missing.
-        possible = window_sum(self.batches.sum(self.groups.sizes - 1), NEIGHBOURS)
+        possible = window_sum(self.by_step.sum(self.groups.sizes - 1), NEIGHBOURS)
         self.presence = divide(
-            window_sum(self.batches.sum(self.dof), NEIGHBOURS), possible[:, None]
+            window_sum(self.by_step.sum(self.dof), NEIGHBOURS), possible[:, None]
         )
 
     def _by_reward(self, prefix: str) -> np.ndarray:
         columns: list[pa.ChunkedArray] = [self.rows[prefix + name] for name in self.rewards]
-        return np.array([numbers(c) for c in columns]).reshape(-1, self.rows.num_rows).T
+        return np.array([floats(c) for c in columns]).reshape(-1, self.rows.num_rows).T
+
+
+def _features(rows: pa.Table) -> dict[str, np.ndarray]:
+    """The user's features, those stored during the run, then the defaults. NaN is missing."""
+    counts = {"response_tokens": rows["tokens"], "truncated": rows["truncated"]}
+    defaults = (
+        prefixed(rows, DEFAULT)
+        | {name: floats(c) for name, c in counts.items() if c.null_count < len(c)}
+        | {REWARD + name: scores for name, scores in prefixed(rows, REWARD).items()}
+    )
+    values = prefixed(rows, FEATURE)
+    for name, column in defaults.items():
+        values.setdefault(name, np.where(np.isfinite(column), column, np.nan))
+    return values

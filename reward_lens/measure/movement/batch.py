@@ -22,10 +22,10 @@ class BatchMeans:
         run = run.pooled
         self.steps = run.steps
         self.by_group, inflation = _without_prompt_effects(run, run.groups.mean(run.values))
-        self.mean = run.batches.mean(self.by_group)
+        self.mean = run.by_step.mean(self.by_group)
         self.variance = np.full(self.mean.shape, np.inf)
         self.dof = np.zeros(len(run.names))
-        counts = run.batches.count(self.by_group)
+        counts = run.by_step.count(self.by_group)
         for i, means in enumerate(self.by_group.T):
             (present,) = np.nonzero(~np.isnan(means))
             if len(present) < 2:
@@ -36,7 +36,7 @@ class BatchMeans:
             # A stretch in which nothing varied must not get unbounded weight.
             local = np.maximum(window_sum(jumps, NEIGHBOUR_GROUPS) / near, jumps.mean() / 4)
             local = np.append(local, local[-1])
-            sums = np.bincount(run.batches.index[present], local, len(run.steps))
+            sums = np.bincount(run.by_step.index[present], local, len(run.steps))
             self.variance[:, i] = divide(sums, counts[:, i] ** 2, np.inf)
             self.dof[i] = 2 / 3 * near.mean()
 
@@ -48,8 +48,8 @@ def _without_prompt_effects(run: Run, means: np.ndarray) -> tuple[np.ndarray, fl
     order repeats, since their effect could not then be told from the policy's movement. Also
     returns the factor by which the fit makes the remaining scatter understate the level's error.
     """
-    prompt, texts = run.prompts
-    seen = np.zeros((len(texts), 4), bool)
+    prompt = run.prompts
+    seen = np.zeros((prompt.max() + 1, 4), bool)
     seen[prompt, np.arange(len(prompt)) * 4 // len(prompt)] = True
     recurring = seen[prompt].all(1)
     adjusted, inflation = means.copy(), 1.0
@@ -58,7 +58,7 @@ def _without_prompt_effects(run: Run, means: np.ndarray) -> tuple[np.ndarray, fl
         if not len(rows) or not np.ptp(values := column[rows]):
             continue
         ids = np.unique(prompt[rows], return_inverse=True)[1]
-        level = _hats(run.batches.index[rows])
+        level = _hats(run.by_step.index[rows])
         if found := _prompt_effects(ids, level, values):
             effects, confounding = found
             column[rows] -= effects[ids] - effects[ids].mean()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from reward_lens.result import Result, table
 
@@ -23,6 +24,9 @@ class Curve(Result):
         rows = zip(self.steps, self.level, self.change_stderr, strict=True)
         header = ("step", "level", "stderr of change")
         return table(header, [(step, f"{level:.6g}", f"{se:.2g}") for step, level, se in rows])
+
+    def to_table(self) -> pa.Table:
+        return pa.table({"step": self.steps, "level": self.level, "change_stderr": self.change_stderr})
 
 
 class Changes(NamedTuple):

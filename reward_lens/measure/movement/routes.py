@@ -55,7 +55,7 @@ class Spans(Sequence[Span]):
         return "\n".join(map(str, self))
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class FeatureMovement(Result):
     """How far one feature's mean moved between the first batch and the last.
 
@@ -69,10 +69,10 @@ class FeatureMovement(Result):
     """
 
     total: Estimate
-    route: Literal["combined", "paired", "batch", "disputed"]
-    paired: Estimate | None
+    route: Literal["combined", "paired", "batch", "disputed"] = "batch"
+    paired: Estimate | None = None
     batch: Estimate
-    agreement: Estimate | None
+    agreement: Estimate | None = None
     curve: Curve
     spans: Sequence[Span]
     by_reward: Mapping[str, Estimate] = field(default_factory=dict)
@@ -94,12 +94,12 @@ class Routes:
 
     def by_batch(self) -> FeatureMovement:
         if not self.is_measured:
-            return FeatureMovement(UNKNOWN, "batch", None, UNKNOWN, None, Curve((), (), ()), ())
+            return FeatureMovement(total=UNKNOWN, batch=UNKNOWN, curve=Curve((), (), ()), spans=())
         steps, variance, count = self.steps, self.variance, len(self.steps) - 1
         changes = Changes(steps[:-1], steps[1:], np.diff(self.mean), variance[1:] + variance[:-1])
         spans = Spans(changes, np.full(count, self.dof), [None] * count)
         total = self._total(self._alone, self.dof)
-        return FeatureMovement(total, "batch", None, total, None, self._alone.curve(), spans)
+        return FeatureMovement(total=total, batch=total, curve=self._alone.curve(), spans=spans)
 
     def combined(self, paired: PairedSpans) -> FeatureMovement:
         """One fit to both routes, where they agree and the probes can be trusted."""
@@ -120,7 +120,7 @@ class Routes:
         both_dof = satterthwaite(variances, np.array([paired_dof, dof]))
         gap = Estimate.of(summed.value - expected, variances.sum(), both_dof)
         result, batch = replace(result, paired=summed, agreement=gap), result.batch
-        if run.config["truncated_sampling"]:
+        if any(settings.truncated_sampling for settings in run.every_setting):
             return result
         if gap.excludes_zero(DISAGREEMENT_RATE / len(run.names)):
             moved = Estimate.of(batch.value + gap.value, batch.stderr**2 + gap.stderr**2, both_dof)
@@ -131,7 +131,7 @@ class Routes:
         return replace(result, total=total, route="combined", curve=both.curve())
 
     def summed(self, paired: PairedSpans) -> FeatureMovement:
-        """For a control run, whose spans hold the states fixed while its batch means do not."""
+        """Where the spans hold the states fixed, and batch means do not."""
         if np.isnan(self.mean).all():
             return self.by_batch()
         # The log-ratios are exact, so a long span is noisy but unbiased, and leaving it out is not.
@@ -145,7 +145,7 @@ class Routes:
             tuple(np.sqrt(running_total(pieces.variance)).tolist()),
         )
         spans = Spans(changes, paired.dof, paired.flags)
-        return FeatureMovement(total, "paired", total, self.by_batch().batch, None, curve, spans)
+        return replace(self.by_batch(), total=total, route="paired", paired=total, curve=curve, spans=spans)
 
     @cached_property
     def _alone(self) -> Fit:

@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from reward_lens.wording.notes import say
+from reward_lens.wording import books as wording
+from reward_lens.result import arrow_table
+import pyarrow as pa
+from dataclasses import replace
 from reward_lens.measure.reconcile import budget
 from reward_lens.measure.reconcile import lande
 from reward_lens.measure.movement.batch import BatchMeans
@@ -13,7 +18,6 @@ from reward_lens.measure.reconcile.closure import Verdict
 from reward_lens.measure.reconcile.cost import Cost, cost_of
 from reward_lens.measure.reconcile.forces import Forces, measure_forces
 from reward_lens.measure.reconcile.lande import Lande
-from reward_lens.measure.loading import load
 from reward_lens.measure.movement.totals import Movement, move
 from reward_lens.measure.movement.paired import Probe, read_probes
 from reward_lens.measure.frame.run import Features, Run
@@ -45,9 +49,7 @@ class Reconciliation(PerFeature[FeatureClosure]):
             (name for name, feature in self.items() if feature.verdict == self.verdict),
             key=lambda name: (self[name].label, name not in self.selected[:1]),
         )
-        count = sum(feature.verdict == self.verdict for feature in self.values())
-        which = "every feature" if count == len(self) else f"{count} of {len(self)} features"
-        return f"For {which}, such as {name}, the budget is {self[name].summary}"
+        return wording.verdict(self, name)
 
     def __str__(self) -> str:
         header = ("feature", "selection S", "moved", "budget")
@@ -59,6 +61,7 @@ class Reconciliation(PerFeature[FeatureClosure]):
             self.notes,
             bullets(self.headlines),
             table(header, rows),
+            *self.selection.each_stretch(),
             bullets([self.summary, self.lande.summary, self.cost.summary]),
         )
 
@@ -75,46 +78,41 @@ class Reconciliation(PerFeature[FeatureClosure]):
 
     @property
     def headlines(self) -> list[str]:
-        if not self.selection.groups:
-            return ["Selection was not measured."]
-        return list(map(self.headline, self.selected)) or ["No behaviour was clearly selected."]
+        return wording.headlines(self)
 
     def headline(self, name: str) -> str:
         """What happened to one behaviour, in plain words."""
-        cause, moved = self.selection[name], self.movement[name].total
-        direction = "for" if cause.mean.value > 0 else "against"
-        source = f", mostly by {cause.source}" if cause.source else ""
-        effect = f"It moved by {moved}"
-        if not moved.excludes_zero():
-            effect = "It has not clearly moved"
-        elif moved.value * cause.mean.value < 0:
-            effect = f"Yet other forces won, and it moved by {moved}"
-        return f"{name} was selected {direction}{source}." + f" {effect}." * math.isfinite(
-            moved.value
+        return wording.headline(self, name)
+
+    def to_table(self) -> pa.Table:
+        return arrow_table(
+            {
+                "feature": name,
+                "selection": self.selection[name].mean,
+                "moved": self.movement[name].total,
+                "verdict": feature.verdict,
+                "detectable_u": feature.detectable_u,
+            }
+            for name, feature in self.items()
         )
 
 
-def reconcile(record: RecordLike, features: Features = None) -> Reconciliation:
-    """Measure selection and movement, and test whether known forces account for the difference.
-
-    With probes, G is the optimiser's metric and all nine terms are measured. Without them the
-    record reconciles by the batch route, at rung 0.
-    """
-    run = load(record, features)
-    probes = read_probes(run)
-    return reconcile_run(run, probes, measure_forces(run, probes))
-
-
-def reconcile_run(run: Run, probes: Sequence[Probe], forces: Forces | None) -> Reconciliation:
-    means = BatchMeans(run)
-    movement = move(run, means, probes, forces)
+def reconcile_run(
+    run: Run,
+    means: BatchMeans,
+    forces: Forces | None,
+    selection: Selection,
+    movement: Movement,
+    cost: Cost,
+) -> Reconciliation:
+    notes = movement.notes
     if forces:
         budgets = [budget.paired_budget(forces, i) for i in range(len(run.names))]
         slope = lande.paired_lande(forces)
-    elif run.is_control:
+    elif run.states_drift:
         reason = run.no_selection or budget.why_no_forces(run)
         budgets = [budget.unmeasured_budget(run, reason, movement[n].total) for n in run.names]
-        slope = lande.absent("It needs the budget.", 0)
+        slope = lande.absent(say("needs_budget"), 0)
     else:
         predicted = lande.rung_0_prediction(run)
         budgets = [
@@ -122,17 +120,16 @@ def reconcile_run(run: Run, probes: Sequence[Probe], forces: Forces | None) -> R
             for i, name in enumerate(run.names)
         ]
         slope = lande.batch_lande(run, means, predicted)
-    notes = movement.notes
-    if probes and not forces and run.config["no_budget"] and not run.is_control:
-        notes = (f"The budget uses batch means alone. {run.config['no_budget']}", *notes)
+        if run.probes and run.settings.no_budget:
+            notes = (say("batch_budget", reason=run.settings.no_budget), *notes)
     return Reconciliation(
-        dict(zip(run.names, budgets, strict=True)),
-        notes,
-        min((feature.verdict for feature in budgets), key=_WORST_FIRST.index),
-        "paired" if forces else "batch",
-        run.tables.head,
-        select(run, run.advantage, run.parts),
-        movement,
-        slope,
-        cost_of(run, probes),
+        features=dict(zip(run.names, budgets, strict=True)),
+        notes=notes,
+        verdict=min((feature.verdict for feature in budgets), key=_WORST_FIRST.index),
+        route="paired" if forces else "batch",
+        head=run.frame.head,
+        selection=selection if run.no_selection else replace(selection, notes=()),
+        movement=movement,
+        lande=slope,
+        cost=cost,
     )

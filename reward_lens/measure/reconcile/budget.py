@@ -6,6 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from reward_lens.wording.notes import say
+from reward_lens.wording import books as wording
+from reward_lens.result import arrow_table
+import pyarrow as pa
 from reward_lens.measure.reconcile import closure
 from reward_lens.measure.movement.batch import BatchMeans
 from reward_lens.measure.reconcile.closure import Outcome, Verdict
@@ -24,12 +28,7 @@ from reward_lens.result import Result, bullets, sections, table
 
 # Rounding of the gradients, as a share of the terms that they add up to.
 ROUNDING = {"float32": 1e-4, "16-bit": 0.01}
-_WHY_ZERO = {
-    "u_stale": "Every update used a batch sampled from its own weights.",
-    "u_clip": "No ratio was clipped and no token was masked out of the loss.",
-    "u_KL": "The loss had no KL penalty.",
-    "u_entropy": "The loss had no entropy bonus.",
-}
+_MAY_BE_ZERO = ("u_stale", "u_clip", "u_KL", "u_entropy")
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,7 +54,7 @@ class FeatureClosure(Result):
     """One feature's budget, over the probed spans or, on the batch route, over every batch.
 
     Attributes:
-        summary: The verdict as a sentence, with what it does and does not show.
+        remedy: If it is undetermined, why, and what to change.
         ratio: Var(ρ) over the variance composed from the terms.
         detectable_u: The smallest extra term, per span, that the test would catch 9 times in 10.
         sum_of_squares: Σu², which ignores the terms' covariances.
@@ -64,7 +63,7 @@ class FeatureClosure(Result):
     """
 
     verdict: Verdict
-    summary: str
+    remedy: str
     ratio: Estimate
     detectable_u: float
     predicted_rms: float
@@ -78,10 +77,25 @@ class FeatureClosure(Result):
     coverage_factor: float
     by_reward: Mapping[str, Estimate]
 
+    _sentences = ("summary",)
+
+    @property
+    def summary(self) -> str:
+        """The verdict as a sentence, with what it does and does not show."""
+        return wording.budget(self)
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether it closed only because the test could not have failed."""
+        return self.verdict == "closed" and self.detectable_u > self.predicted_rms
+
     @property
     def label(self) -> str:
-        blind = self.verdict == "closed" and self.detectable_u > self.predicted_rms
-        return "closed (could not have failed)" if blind else self.verdict
+        return "closed (could not have failed)" if self.is_blind else self.verdict
+
+    def to_table(self) -> pa.Table:
+        rows = ({"term": name, "u": t.u, "total": t.total} for name, t in self.terms.items())
+        return arrow_table(rows)
 
     def __str__(self) -> str:
         if math.isnan(self.predicted):
@@ -104,17 +118,15 @@ def paired_budget(forces: Forces, feature: int) -> FeatureClosure:
     series = {name: values[:, feature] for name, values in forces.terms.items()}
     predicted = forces.predicted[:, feature]
     terms = {name: Term(rms(series[name]), forces.total(name, feature)) for name in series}
-    for name, reason in _WHY_ZERO.items():
+    for name in _MAY_BE_ZERO:
         if not any(probe.has(DIRECTION_OF[name]) for probe in forces.probes):
-            terms[name] = _zero_terms(run).get(name) or Term(
-                0.0, ZERO, zero=f"When probed: {reason}"
-            )
+            when_probed = Term(0.0, ZERO, zero=say("when_probed", reason=say(f"zero_{name}")))
+            terms[name] = _zero_terms(run).get(name, when_probed)
 
     if "u_value" in series and not forces.terms["u_value"].any():
-        terms["u_value"] = Term(0.0, ZERO, zero="The value loss moves no layer of the policy.")
+        terms["u_value"] = Term(0.0, ZERO, zero=say("zero_u_value"))
 
-    types = {run.config.get("autocast"), *run.config.get("weight_types", ())}
-    is_low = types & {"bf16", "fp16", "bfloat16", "float16"}
+    is_low = any(settings.short_arithmetic for settings in run.every_setting)
     gross = np.abs(forces.policy_gradient[:, feature]) + sum(
         np.abs(series[name]) for name in (*DIRECTION_OF, "u_MC") if name in series
     )
@@ -123,9 +135,9 @@ def paired_budget(forces: Forces, feature: int) -> FeatureClosure:
     )
     observed, composed = forces.observed[:, feature], np.sum(list(series.values()), axis=0)
     if not run.spread[feature]:
-        outcome = closure.undetermined("It is constant within every group, so nothing selects it.")
+        outcome = closure.undetermined(say("nothing_selects"))
     elif not gross.any() and not observed.any():
-        outcome = closure.undetermined("Nothing moved it in any probed span. Set probe_every=1.")
+        outcome = closure.undetermined(say("nothing_moved"))
     else:
         outcome = closure.paired_closure(observed - predicted, composed, tolerance, len(run.names))
     total = forces.total("observed", feature)
@@ -133,7 +145,7 @@ def paired_budget(forces: Forces, feature: int) -> FeatureClosure:
 
 
 def why_no_forces(run: Run) -> str:
-    return run.config.get("no_budget") or "No span has been probed yet. Train for longer."
+    return run.settings.no_budget or say("not_yet_probed" if len(run.updates) else "rollouts_alone")
 
 
 def batch_budget(
@@ -144,12 +156,12 @@ def batch_budget(
     present = by_group[~np.isnan(by_group)]
     varying = np.count_nonzero(present != np.median(present)) if len(present) else 0
     if not len(run.updates):
-        outcome = closure.undetermined("The record has no updates, so nothing is predicted.")
+        outcome = closure.undetermined(say("no_prediction"))
     elif varying < closure.FEWEST_VARYING_GROUPS:
-        outcome = closure.undetermined("It varies in too few groups to test. Train for longer.")
+        outcome = closure.undetermined(say("rarely_varies"))
     else:
-        level = by_group - running_total(predicted)[run.batches.index]
-        outcome = closure.batch_closure(level, run.batches.index, len(run.names))
+        level = by_group - running_total(predicted)[run.by_step.index]
+        outcome = closure.batch_closure(level, run.by_step.index, len(run.names))
     reason = why_no_forces(run)
     terms = {name: Term(math.nan, UNKNOWN, absent=reason) for name in TERMS} | _zero_terms(run)
     noise = Estimate(
@@ -160,29 +172,28 @@ def batch_budget(
 
 
 def unmeasured_budget(run: Run, reason: str, observed: Estimate) -> FeatureClosure:
-    """Batch means cannot stand in for a control run's probes: they move with the states too."""
+    """Batch means cannot stand in for probes where they move with the states too."""
     terms = {name: Term(math.nan, UNKNOWN, absent=reason) for name in terms_of(run)}
-    terms |= {} if run.config["no_probes"] else _zero_terms(run)
+    terms |= {} if run.settings.no_probes else _zero_terms(run)
     return _budget(closure.undetermined(reason), terms, np.full(1, np.nan), observed, {})
 
 
 def _zero_terms(run: Run) -> dict[str, Term]:
     """The terms that the updates table alone shows to be exactly 0."""
-    updates, config = run.updates, run.config
+    updates, every = run.updates, run.every_setting
     if not len(updates):
         return {}
-    masks = config.get("top_entropy_quantile", 1), config.get("off_policy_mask_threshold")
-    unmasked = masks == (1, None)
-    on_policy = not updates.column("staleness").any() and not config.get("use_vllm")
+    on_policy = not (updates.column("staleness").any() or any(s.sampled_apart for s in every))
+    unmasked = not any(s.masks_tokens or (s.always_clips and not on_policy) for s in every)
     # A loss without a clip fraction leaves NaN here, and has no clipping.
     unclipped = not np.nan_to_num(updates.column("clip_fraction")).any()
     holds = {
         "u_stale": on_policy,
-        "u_clip": unmasked and unclipped and (on_policy or config.get("loss_type") != "cispo"),
+        "u_clip": unmasked and unclipped,
         "u_KL": not updates.column("kl_coef").any(),
         "u_entropy": not updates.column("entropy_coef").any(),
     }
-    return {name: Term(0.0, ZERO, zero=_WHY_ZERO[name]) for name in holds if holds[name]}
+    return {name: Term(0.0, ZERO, zero=say(f"zero_{name}")) for name in holds if holds[name]}
 
 
 def _budget(
@@ -199,42 +210,18 @@ def _budget(
     squares = np.nan_to_num([term.u**2 for term in terms.values()])
     dof = satterthwaite(squares, outcome.steps - 1) if outcome.steps else math.nan
     return FeatureClosure(
-        verdict,
-        _summary(verdict, outcome, rms(predicted), absent),
-        outcome.ratio,
-        outcome.detectable_u,
-        rms(predicted),
-        outcome.unexplained_rms,
-        float(predicted.sum()),
-        observed,
-        terms,
-        outcome.composed_variance,
-        float(squares.sum()),
-        dof,
-        t_quantile(0.975, dof),
-        by_reward,
+        verdict=verdict,
+        remedy=outcome.remedy,
+        ratio=outcome.ratio,
+        detectable_u=outcome.detectable_u,
+        predicted_rms=rms(predicted),
+        unexplained_rms=outcome.unexplained_rms,
+        predicted=float(predicted.sum()),
+        observed=observed,
+        terms=terms,
+        composed_variance=outcome.composed_variance,
+        sum_of_squares=float(squares.sum()),
+        dof=dof,
+        coverage_factor=t_quantile(0.975, dof),
+        by_reward=by_reward,
     )
-
-
-def _summary(verdict: Verdict, outcome: Outcome, predicted: float, absent: list[str]) -> str:
-    sizes = (
-        f"{outcome.unexplained_rms:.2g} a span is unexplained, against {predicted:.2g} predicted"
-    )
-    if verdict == "closed" and outcome.detectable_u > predicted:
-        return (
-            f"closed, but it could not have failed: the smallest term that the test would catch, "
-            f"{outcome.detectable_u:.2g}, is above the prediction, {predicted:.2g}."
-        )
-    return {
-        "closed": (
-            "closed: batch means show no movement beyond the prediction."
-            if absent
-            else "closed: the update was rebuilt from known forces. Only Lande's slope tests G."
-        ),
-        "unmodelled": f"unmodelled: {sizes}. Look for an added loss term, an edit of .grad or "
-        "something that changes the weights outside the optimiser.",
-        "incomplete": f"incomplete: {sizes}, and {', '.join(absent)} were not measured.",
-        "over": "over: batch means scatter less than their groups imply, so the batch route's "
-        "intervals are too wide. Batches may be balanced by design.",
-        "undetermined": f"undetermined: {outcome.remedy}",
-    }[verdict]

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import special
 
+from reward_lens.wording.notes import say
 from reward_lens.stats.groups import Groups
 from reward_lens.stats.estimates import (
     UNKNOWN,
@@ -53,14 +54,11 @@ def paired_closure(
     """
     count = len(residual)
     if count < FEWEST_SPANS:
-        return undetermined(
-            f"Only {count} span(s) were probed and the test needs {FEWEST_SPANS}. "
-            "Train for longer, or set probe_every=1."
-        )
+        return undetermined(say("few_spans", count=count, fewest=FEWEST_SPANS))
     alpha = FALSE_ALARMS / features / 2
     unexplained = residual - composed
     if not np.isfinite(unexplained + tolerance).all():
-        return undetermined("A probed update holds numbers that are not finite.")
+        return undetermined(say("not_finite"))
     limit = tolerance * math.sqrt(special.chdtri(count, alpha) / count)
     steady = abs(unexplained.mean()) - t_quantile(1 - alpha / 2, count - 1) * math.sqrt(
         unexplained.var(ddof=1) / count
@@ -73,11 +71,11 @@ def paired_closure(
     moments = np.column_stack([np.ones(count), residual, residual**2, composed, composed**2])
     return Outcome(
         "excess" if rms(unexplained) > limit or steady > tolerance else "closed",
-        block_bootstrap(moments, variance_ratio) if composed.any() else UNKNOWN,
-        float(composed.var()),
-        rms(unexplained),
-        limit * math.sqrt(count / special.chdtri(count, POWER)),
-        count,
+        ratio=block_bootstrap(moments, variance_ratio) if composed.any() else UNKNOWN,
+        composed_variance=float(composed.var()),
+        unexplained_rms=rms(unexplained),
+        detectable_u=limit * math.sqrt(count / special.chdtri(count, POWER)),
+        steps=count,
     )
 
 
@@ -95,14 +93,14 @@ def batch_closure(level: np.ndarray, batch: np.ndarray, features: int) -> Outcom
     level, batch = level[~np.isnan(level)], batch[~np.isnan(level)]
     batches = Groups(batch) if len(batch) else None
     if batches is None or len(batches) < 2 * FEWEST_CELLS:
-        return undetermined(f"The test needs {2 * FEWEST_CELLS} batches. Train for longer.")
+        return undetermined(say("few_batches", fewest=2 * FEWEST_CELLS))
     merged = 2 if np.median(batches.sizes) < 2 else 1
     cells = Groups(batches.index // merged)
     count, within_dof = len(cells), float(len(level) - len(cells))
     means = cells.mean(level)
     within = np.sum(cells.centre(level) ** 2) / within_dof
     if not within:
-        return undetermined("Groups of one batch never differ, so their error cannot be measured.")
+        return undetermined(say("no_scatter"))
 
     # A few outlying groups carry most of a heavy-tailed feature's variance, which costs freedom.
     deviation = level - level.mean()
@@ -133,9 +131,9 @@ def batch_closure(level: np.ndarray, batch: np.ndarray, features: int) -> Outcom
     )
     return Outcome(
         "excess" if excess else "over" if ratio < quantile(alpha) else "closed",
-        Estimate(float(ratio), ratio * math.sqrt(2 / scatter_dof + 2 / within_dof), low, high),
-        float(composed),
-        math.sqrt(max(composed * (ratio - 1), 0) + (drift / merged) ** 2),
-        min(floors),
-        count - 1,
+        ratio=Estimate(float(ratio), ratio * math.sqrt(2 / scatter_dof + 2 / within_dof), low, high),
+        composed_variance=float(composed),
+        unexplained_rms=math.sqrt(max(composed * (ratio - 1), 0) + (drift / merged) ** 2),
+        detectable_u=min(floors),
+        steps=count - 1,
     )

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from reward_lens.wording.notes import say
+from reward_lens.wording import books as wording
 from reward_lens.stats.groups import Groups
-from reward_lens.measure.loading import load
-from reward_lens.measure.movement.paired import Probe, read_probes
+from reward_lens.measure.frame.probes import Probe
 from reward_lens.measure.frame.run import NEIGHBOURS, Features, Run
 from reward_lens.stats.estimates import UNKNOWN, Estimate, inverse_covariance, ratio_of_sums
 from reward_lens.record import RecordLike
@@ -32,21 +33,10 @@ class Cost(Result):
 
     @property
     def summary(self) -> str:
-        if self.absent:
-            return f"There is no cost book. {self.absent}"
-        spent = f"A span spent {self.kl_step} nats of KL."
-        if not 0 < self.share.low < 1:
-            return f"{spent} The probes do not show how much of it went on these features."
-        return f"{spent} At least a share of {self.share.within(0, 1)} went on these features."
+        return wording.cost(self)
 
     def __str__(self) -> str:
         return bullets([self.summary])
-
-
-def cost(record: RecordLike, features: Features = None) -> Cost:
-    """Compare the KL that the probed updates spent with the least that their movement needed."""
-    run = load(record, features)
-    return cost_of(run, read_probes(run))
 
 
 def cost_of(run: Run, probes: Sequence[Probe]) -> Cost:
@@ -56,12 +46,12 @@ def cost_of(run: Run, probes: Sequence[Probe]) -> Cost:
         if probe.flag is None and run.batch_at(probe.stop) - run.batch_at(probe.start) == 1
     ]
     if not spans:
-        return Cost(UNKNOWN, UNKNOWN, UNKNOWN, 0, "It needs probes on consecutive batches.")
+        return Cost(UNKNOWN, UNKNOWN, UNKNOWN, 0, say("needs_neighbours"))
     spent, needed = np.array([_span_cost(run, probe) for probe in spans]).T
     ones = np.ones(len(spans))
     kl_step = ratio_of_sums(spent, ones)
     if np.isnan(needed).any():
-        reason = "It needs two groups a batch, or four rollouts in a group."
+        reason = say("needs_halves")
         return Cost(kl_step, UNKNOWN, UNKNOWN, len(spans), reason)
     return Cost(kl_step, ratio_of_sums(needed, ones), ratio_of_sums(needed, spent), len(spans))
 
@@ -85,7 +75,7 @@ def _span_cost(run: Run, probe: Probe) -> tuple[float, float]:
 
     batch = run.batch_at(probe.stop)
     ends = np.clip((batch - NEIGHBOURS, batch + NEIGHBOURS + 1), 0, len(run.steps))
-    first, last = run.batches.bounds[ends]
+    first, last = run.by_step.bounds[ends]
     near = run.centred[run.groups.bounds[first] : run.groups.bounds[last]]
     covariance = near.T @ near / (len(near) - (last - first))
     return spent, np.sum(inverse_covariance(covariance) * square) / 2

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from reward_lens.measure.movement.paired import Probe, Sampled, from_groups, observed_change
+from reward_lens.measure.frame.probes import Probe
+from reward_lens.measure.movement.paired import Sampled, from_groups, observed_change
 from reward_lens.measure.frame.run import Run
 from reward_lens.stats.estimates import Estimate, inverse_covariance, running_total, satterthwaite
 
@@ -28,7 +29,7 @@ DIRECTION_OF = {
     "u_KL": "along_kl",
     "u_entropy": "along_entropy",
     "u_momentum": "along_momentum",
-    "u_value": "along_value",  # control runs only
+    "u_value": "along_value",  # only with a critic
 }
 NEIGHBOUR_PROBES = 25
 FEWEST_NEIGHBOURS = 3
@@ -55,10 +56,10 @@ class Forces:
 
     def __init__(self, run: Run, probes: Sequence[Probe]) -> None:
         self.run, self.probes = run, probes
-        self._weights = run.updates.loss_weights(len(run.advantage))
+        self._weights = run.updates.loss_weights
         self.basis = training_basis(run)
         self.metrics = np.array([self._metric(probe) for probe in probes])  # G_t
-        adaptive = run.config["optimizer"]["name"] != "SGD"
+        adaptive = any(s.optimizer and s.optimizer.name != "SGD" for s in run.every_setting)
         taken = running_total(run.updates.had_gradient)
         before = taken[np.searchsorted(run.updates.steps, [p.start for p in probes], "right")]
         self.settled = before >= WARM_UP * adaptive
@@ -87,7 +88,6 @@ class Forces:
 
     def _columns(self, probe: Probe, count: int) -> tuple[slice, int]:
         """The rows of the batch that the span trained on, and their degrees of freedom m."""
-        assert probe.first_column is not None
         rows = slice(probe.first_column, probe.first_column + count)
         index = self.run.groups.index
         return rows, count - (index[rows.stop - 1] - index[rows.start] + 1)
@@ -101,8 +101,8 @@ class Forces:
     def _windows(self) -> list[Window]:
         run = self.run
         batch = run.batch_at([probe.start for probe in self.probes])
-        edges = run.groups.bounds[run.batches.bounds]
-        dof = running_total(run.batches.sum(run.groups.sizes - 1))
+        edges = run.groups.bounds[run.by_step.bounds]
+        dof = running_total(run.by_step.sum(run.groups.sizes - 1))
         reaches = [
             np.arange(max(0, i - NEIGHBOUR_PROBES), min(len(batch), i + NEIGHBOUR_PROBES + 1))
             for i in range(len(batch))
@@ -159,7 +159,7 @@ class Forces:
 
 
 def terms_of(run: Run) -> tuple[str, ...]:
-    return (*TERMS, "u_value") if run.is_control else TERMS
+    return (*TERMS, "u_value") if run.has_critic else TERMS
 
 
 def training_basis(run: Run) -> np.ndarray:

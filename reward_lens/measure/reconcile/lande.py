@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg
 
+from reward_lens.wording.notes import say
+from reward_lens.wording import books as wording
+from reward_lens.record.settings import Optimizer
 from reward_lens.measure.movement.batch import BatchMeans
 from reward_lens.measure.reconcile.forces import WARM_UP, Forces
 from reward_lens.measure.frame.run import Run
@@ -55,18 +58,7 @@ class Lande(Result):
 
     @property
     def summary(self) -> str:
-        if self.absent:
-            return f"There is no Lande slope. {self.absent}"
-        if not self.independent:
-            return (
-                f"Lande's slope is {self.slope}. On the batch route G is taken as C, so this is "
-                "only an effective learning rate and tests nothing."
-            )
-        return (
-            f"Lande's slope is {self.slope} over {self.spans} spans, where 1 means that selection "
-            f"predicts movement. Without the momentum filter it is {self.raw_slope}, and with the "
-            f"spans shuffled {self.null}."
-        )
+        return wording.lande(self)
 
     def __str__(self) -> str:
         return bullets([self.summary])
@@ -86,13 +78,9 @@ def paired_lande(forces: Forces) -> Lande:
         if window.independent and forces.settled[i] and probe.flag is None
     ]
     if len(kept) < FEWEST_SPANS:
-        reason = (
-            f"It needs {FEWEST_SPANS} unflagged probed spans, each with others apart from it to "
-            f"supply G, after an adaptive optimiser's first {WARM_UP} updates. This run has "
-            f"{len(kept)}. Train for longer, or set probe_every=1."
-        )
+        reason = say("few_independent", fewest=FEWEST_SPANS, warm_up=WARM_UP, count=len(kept))
         return absent(reason, len(kept))
-    filtered = _momentum(_clipped_selection(run, forces.basis), run.config["optimizer"])
+    filtered = _filtered(run, _clipped_selection(run, forces.basis))
     moved = running_total(updates.learning_rate[:, None] * filtered)
     direct = []
     for i in kept:
@@ -100,7 +88,7 @@ def paired_lande(forces: Forces) -> Lande:
         direct.append(forces.windows[i].inverse @ (moved[span.stop] - moved[span.start]))
     fit, raw = (_corrected_fit(forces, kept, b) for b in (np.array(direct), forces.direct[kept]))
     if math.isnan(fit.slope.value):
-        reason = "The probes do not show G clearly enough. Train for longer, or lower probe_every."
+        reason = say("unclear_metric")
         return absent(reason, len(kept))
     return _result(fit, raw.slope, divide(forces.observed[kept], run.spread), independent=True)
 
@@ -138,14 +126,14 @@ def rung_0_prediction(run: Run) -> np.ndarray:
 
 def batch_lande(run: Run, means: BatchMeans, predicted: np.ndarray) -> Lande:
     if not len(run.updates):
-        return absent("The record has no updates, so no step size is known.", 0)
+        return absent(say("no_step_size"), 0)
     if len(predicted) < FEWEST_SPANS:
-        return absent(f"It needs {FEWEST_SPANS + 1} batches. Train for longer.", len(predicted))
+        return absent(say("needs_batches", fewest=FEWEST_SPANS + 1), len(predicted))
     observed = np.diff(means.mean, axis=0)
     x = divide(np.where(np.isnan(observed), 0, predicted), run.spread)
     y = divide(np.nan_to_num(observed), run.spread)
     if not x.any():
-        return absent("No feature was predicted to move.", len(x))
+        return absent(say("none_predicted"), len(x))
     sums = np.column_stack([np.sum(x * y, axis=1), np.sum(x * x, axis=1)])
     slope = block_bootstrap(sums, lambda top, bottom: divide(top, bottom, np.nan))
     return _result(Regression(slope, x, np.sum(x * x)), slope, y, independent=False)
@@ -156,16 +144,26 @@ def _clipped_selection(run: Run, basis: np.ndarray) -> np.ndarray:
     return run.updates.clip[:, None] * run.weighted_sums(run.advantage[:, None] * basis)
 
 
-def _momentum(series: np.ndarray, optimizer: Mapping[str, Any]) -> np.ndarray:
+def _filtered(run: Run, series: np.ndarray) -> np.ndarray:
+    """Each update's value under the momentum of its own stretch."""
+    filtered = series.copy()
+    for step, settings in run.frame.settings.items():
+        if settings.optimizer:
+            later = run.updates.steps > step
+            filtered[later] = _momentum(series, settings.optimizer)[later]
+    return filtered
+
+
+def _momentum(series: np.ndarray, optimizer: Optimizer) -> np.ndarray:
     """Pass a series of gradients through the optimiser's first-moment filter."""
-    decay = optimizer["momentum"]
+    decay = optimizer.momentum
     # m_t − decay·m_(t−1) = g_t. scipy.signal would add half a second to every command's start.
     bands = np.outer([1, -decay], np.ones(len(series)))
     summed = linalg.solve_banded((1, 0), bands, series, check_finite=False)
-    if optimizer["name"] in ("Adam", "AdamW"):
+    if optimizer.name in ("Adam", "AdamW"):
         return summed * (1 - decay) / (1 - decay ** np.arange(1, len(series) + 1))[:, None]
-    summed *= 1 - (optimizer.get("dampening", 0) if decay else 0)
-    return series + decay * summed if optimizer.get("nesterov") else summed
+    summed *= 1 - (optimizer.dampening if decay else 0)
+    return series + decay * summed if optimizer.nesterov else summed
 
 
 def _result(fit: Regression, raw: Estimate, observed: np.ndarray, independent: bool) -> Lande:
@@ -176,8 +174,8 @@ def _result(fit: Regression, raw: Estimate, observed: np.ndarray, independent: b
     null = Estimate(float(shuffled.mean()), float(shuffled.std()), low, high)
     p_value = (1 + np.count_nonzero(shuffled >= fit.slope.value)) / (1 + PERMUTATIONS)
     points = np.stack([fit.predicted, observed])
-    return Lande(fit.slope, raw, null, p_value, independent, spans, None, points)
+    return Lande(slope=fit.slope, raw_slope=raw, null=null, p_value=p_value, independent=independent, spans=spans, _points=points)
 
 
 def absent(reason: str, spans: int) -> Lande:
-    return Lande(UNKNOWN, UNKNOWN, UNKNOWN, math.nan, False, spans, reason)
+    return Lande(slope=UNKNOWN, raw_slope=UNKNOWN, null=UNKNOWN, p_value=math.nan, independent=False, spans=spans, absent=reason)

@@ -6,9 +6,11 @@ from typing import Any, overload
 
 import numpy as np
 
+from reward_lens.wording.notes import say
+from reward_lens.result import arrow_table
+import pyarrow as pa
 from reward_lens.errors import InputError
 from reward_lens.stats.groups import Groups
-from reward_lens.measure.loading import load, load_language
 from reward_lens.measure.frame.run import UNATTRIBUTED, Features, Run
 from reward_lens.stats.estimates import UNKNOWN, Estimate, divide, inverse_covariance, ratio_of_sums
 from reward_lens.record import RecordLike
@@ -16,7 +18,6 @@ from reward_lens.record.rollout import with_data_columns
 from reward_lens.record.schema import DATA, REWARD
 from reward_lens.result import PerFeature, Result, noted, printable, table
 
-MOST_TASKS = 200
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,100 +52,54 @@ class FeatureSelection(Result):
         return table(("", "estimate [95% interval]"), rows)
 
 
+@dataclass(frozen=True)
+class During:
+    """The selection from step `start` to step `stop`."""
+
+    start: int
+    stop: int
+    selection: Selection
+
+
 @dataclass(frozen=True, repr=False)
 class Selection(PerFeature[FeatureSelection]):
-    """`shares` splits the advantage's variance by reward function: Cov(part, A) / Var(A)."""
+    """Maps each feature to the selection on it.
+
+    Attributes:
+        shares: The advantage's variance by reward function: Cov(part, A) / Var(A).
+        stretches: If the rewards' weights or scaling changed, the selection under each.
+    """
 
     shares: Mapping[str, float]
     groups: int
+    stretches: tuple[During, ...] = ()
 
     def __str__(self) -> str:
+        return noted(self.notes, self._table(), *self.each_stretch())
+
+    def each_stretch(self) -> list[str]:
+        return [f"Steps {s.start} to {s.stop}\n{s.selection._table()}" for s in self.stretches]
+
+    def to_table(self) -> pa.Table:
+        return arrow_table(
+            {"feature": name, "selection": f.mean, "direct": f.direct or UNKNOWN}
+            | {f"from_{reward}": part for reward, part in f.by_reward.items()}
+            for name, f in self.items()
+        )
+
+    def _table(self) -> str:
         header = ("feature", "selection S", *(f"from {name}" for name in self.shares))
         rows: list[tuple[object, ...]] = [
             (name, f.mean, *f.by_reward.values()) for name, f in self.items()
         ]
         if self.shares:
             rows.append(("share of the advantage", "", *map("{:.0%}".format, self.shares.values())))
-        return noted(self.notes, table(header, rows))
-
-
-@dataclass(frozen=True, repr=False)
-class SelectionByTask(Result, Mapping[Any, Selection]):
-    """Maps each value of a dataset column to the selection on its prompts."""
-
-    column: str
-    tasks: Mapping[Any, Selection]
-    notes: tuple[str, ...]
-
-    def __getitem__(self, task: Any) -> Selection:
-        return self.tasks[task]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.tasks)
-
-    def __len__(self) -> int:
-        return len(self.tasks)
-
-    def __str__(self) -> str:
-        parts = (
-            f"{printable(self.column)} = {printable(task)} ({part.groups:,} groups)\n{part}"
-            for task, part in self.items()
-        )
-        return noted(self.notes, *parts)
+        return table(header, rows)
 
 
 def main_source(by_reward: Mapping[str, Estimate], direction: float) -> str | None:
     source = max(by_reward, key=lambda name: by_reward[name].value * direction, default=None)
     return None if source == UNATTRIBUTED else source
-
-
-@overload
-def selection(record: RecordLike, features: Features = None) -> Selection: ...
-@overload
-def selection(record: RecordLike, features: Features = None, *, by: str) -> SelectionByTask: ...
-def selection(
-    record: RecordLike, features: Features = None, *, by: str | None = None
-) -> Selection | SelectionByTask:
-    """Estimate each feature's covariance with the advantage, within prompt groups.
-
-        S = Σ_g Σ_k A_gk (f_gk − f̄_g) / Σ_g (K_g − 1)
-
-    Groups are the sampling unit. A rollout on which a feature is missing is left out of it.
-
-    Args:
-        by: A dataset column. The result then maps each of its values to a `Selection`.
-    """
-    run = load(record, features) if by is None else load_language(record, features, "by=")
-    if run.no_selection:
-        raise InputError(run.no_selection)
-    if by is None:
-        return select(run, run.advantage, run.parts, notes=run.notes)
-    tasks = {
-        task: select(run, run.advantage, run.parts, chosen) for task, chosen in _tasks(run, by)
-    }
-    return SelectionByTask(by, tasks, tuple(run.notes))
-
-
-def _tasks(run: Run, column: str) -> Iterator[tuple[Any, np.ndarray]]:
-    """Each value of a dataset column, and the groups that have it."""
-    data = with_data_columns(run.rows.select(["data"]))
-    known = [name.removeprefix(DATA) for name in data.column_names[1:]]
-    if column not in known:
-        raise InputError(
-            f"The record has no dataset column {column!r}. "
-            + (f"It has: {', '.join(known)}." if known else "Add one to the training dataset.")
-        )
-    coded = data[DATA + column].combine_chunks().dictionary_encode("encode")
-    codes = coded.indices.to_numpy()
-    if run.groups.centre(codes.astype(float)).any():
-        raise InputError(f"{column!r} differs within a group. Split by a column of the prompt.")
-    if len(coded.dictionary) > MOST_TASKS:
-        raise InputError(
-            f"{column!r} has {len(coded.dictionary):,} values, and the limit is {MOST_TASKS}. "
-            "Split by a coarser column."
-        )
-    for code, task in enumerate(coded.dictionary.to_pylist()):
-        yield task, np.flatnonzero(codes[run.groups.starts] == code)
 
 
 def select(
@@ -156,37 +111,40 @@ def select(
 ) -> Selection:
     """Selection under any advantage, on the `chosen` groups or on all."""
     if reason := run.no_selection:
-        unknown = FeatureSelection(UNKNOWN, {}, None, None, 0.0, reason)
+        unknown = FeatureSelection(mean=UNKNOWN, by_reward={}, direct=None, length_bias=None, spread=0.0, limitation=reason)
         return Selection(dict.fromkeys(run.names, unknown), (reason,), {}, 0)
     rows = slice(None) if chosen is None else np.flatnonzero(np.isin(run.groups.index, chosen))
     groups = Groups(run.units[run.groups.index[rows]])
-    centred, advantage = run.centred[rows], advantage[rows]
+    centred, own = run.centred[rows], advantage[rows]
     dof = Groups(run.units).sum(run.dof) if chosen is None else run.dof[chosen]
 
     def covariances(vector: np.ndarray) -> list[Estimate]:
         sums = groups.sum(vector[:, None] * centred)
         return list(map(ratio_of_sums, sums.T, dof.T, strict=True))
 
-    means = covariances(advantage)
+    means = covariances(own)
     by_reward = {name: covariances(part[rows]) for name, part in parts.items()}
-    is_weighted = len(run.updates) and not run.is_control
-    tilt = covariances(run.loss_tilt[rows] * advantage) if is_weighted else None
-    direct = _direct(run.names, centred, advantage, groups)
+    tilt = None if run.loss_tilt is None else covariances(run.loss_tilt[rows] * own)
+    direct = _direct(run.names, centred, own, groups)
     spread = np.sqrt(divide(np.sum(centred**2, axis=0), dof.sum(0)))
     features = {
         name: FeatureSelection(
-            means[i],
-            {reward: part[i] for reward, part in by_reward.items()},
-            beta if isinstance(beta := direct[i], Estimate) else None,
-            tilt[i] if tilt else None,
-            float(spread[i]),
-            beta if isinstance(beta, str) else None,
+            mean=means[i],
+            by_reward={reward: part[i] for reward, part in by_reward.items()},
+            direct=beta if isinstance(beta := direct[i], Estimate) else None,
+            length_bias=tilt[i] if tilt else None,
+            spread=float(spread[i]),
+            limitation=beta if isinstance(beta, str) else None,
         )
         for i, name in enumerate(run.names)
     }
-    total = advantage @ advantage or 1.0
-    shares = {name: float(part[rows] @ advantage / total) for name, part in parts.items()}
-    return Selection(features, tuple(notes), shares, len(groups))
+    total = own @ own or 1.0
+    shares = {name: float(part[rows] @ own / total) for name, part in parts.items()}
+    stretches = []
+    for start, stop, span, _ in run.stretches if chosen is None and run.stretches[1:] else ():
+        within = np.unique(run.groups.index[span])
+        stretches.append(During(start, stop, select(run, advantage, parts, within)))
+    return Selection(features, tuple(notes), shares, len(groups), tuple(stretches))
 
 
 def _direct(
@@ -210,9 +168,9 @@ def _direct(
         identified = np.diag(inverse @ gram) > 1 - 1e-6
         for i, feature in enumerate(family.tolist()):
             if not gram[i, i]:
-                direct[feature] = "constant within every group"
+                direct[feature] = say("constant")
             elif not identified[i]:
-                direct[feature] = "collinear with other features"
+                direct[feature] = say("collinear")
             else:
                 direct[feature] = Estimate.of(beta[i], variance[i], free)
     return direct

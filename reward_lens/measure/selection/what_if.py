@@ -6,10 +6,9 @@ from numbers import Real
 
 import numpy as np
 
+from reward_lens.wording.notes import say
 from reward_lens.errors import InputError
-from reward_lens.measure.frame.features import apply
-from reward_lens.measure.loading import load_language
-from reward_lens.measure.frame.run import UNATTRIBUTED, Features
+from reward_lens.measure.frame.run import UNATTRIBUTED, Run
 from reward_lens.measure.selection.differential import Selection, select
 from reward_lens.stats.estimates import rms
 from reward_lens.record import RecordLike
@@ -17,41 +16,25 @@ from reward_lens.record.rollout import check_features
 from reward_lens.record.schema import REWARD
 
 MOST_UNATTRIBUTED = 0.01
-CAVEAT = (
-    "This is the immediate pressure that these rewards would put on the recorded rollouts. It is "
-    "no forecast: a policy trained on them would write other rollouts."
-)
 
 
-def what_if(
-    record: RecordLike,
-    features: Features = None,
-    *,
-    weights: Mapping[str, float] | None = None,
-    rewards: Features = None,
+def select_under(
+    run: Run, weights: Mapping[str, float] | None, added: Mapping[str, np.ndarray]
 ) -> Selection:
-    """Recompute the advantage as the trainer would have, and measure selection under it.
-
-    Args:
-        weights: New weights by reward name. A reward that is not named keeps its own.
-        rewards: New reward functions, which take a rollout as features do and start at weight 1.
-            One with the name of a recorded reward replaces it.
-    """
-    run = load_language(record, features, "what_if")
+    """`added` holds each new reward's scores."""
     if not isinstance(weights, Mapping | None):
         raise InputError(
             f"weights must map names to numbers. The names are: {', '.join(run.rewards)}."
         )
-    notes = [CAVEAT, *run.notes]
+    notes = [say("no_forecast"), *run.notes]
     if np.isnan(run.weights).all(0).any() or not run.rewards:
-        notes.insert(1, "The record does not fix every weight, so its scaling may be a guess too.")
+        notes.insert(1, say("guessed_scaling"))
     elif rms(run.parts.get(UNATTRIBUTED, np.zeros(1))) > MOST_UNATTRIBUTED * rms(run.advantage):
         raise InputError(
             "The recorded rewards do not reproduce this run's advantages, as with clipped rewards "
             "or a trainer's own advantage formula, so other rewards cannot be previewed."
         )
-    added = apply(run.rows, check_features(rewards))
-    scores = dict(zip(run.rewards, run.scores.T, strict=True)) | added
+    scores = dict(zip(run.rewards, run.scores.T, strict=True)) | dict(added)
     weighted = dict.fromkeys(added, np.ones(len(run.advantage)))
     weighted |= dict(zip(run.rewards, run.weights.T, strict=True))
     for name, weight in (weights or {}).items():

@@ -1,0 +1,85 @@
+"""The analyses as functions of a record. Each reads it anew: see `Analysis` to ask several."""
+
+from collections.abc import Mapping
+from typing import overload
+
+from reward_lens.measure.analysis import Analysis
+from reward_lens.measure.diagnose.examination import Examination
+from reward_lens.measure.discovery.findings import FALSE_DISCOVERY_RATE, Discovery
+from reward_lens.measure.frame.run import Features
+from reward_lens.measure.movement.totals import Movement, Route
+from reward_lens.measure.reconcile.books import Reconciliation
+from reward_lens.measure.reconcile.cost import Cost
+from reward_lens.measure.selection.differential import Selection
+from reward_lens.measure.selection.tasks import SelectionByTask
+from reward_lens.record import RecordLike
+
+
+@overload
+def selection(record: RecordLike, features: Features = None) -> Selection: ...
+@overload
+def selection(record: RecordLike, features: Features = None, *, by: str) -> SelectionByTask: ...
+def selection(
+    record: RecordLike, features: Features = None, *, by: str | None = None
+) -> Selection | SelectionByTask:
+    """Estimate each feature's covariance with the advantage, within prompt groups.
+
+        S = Σ_g Σ_k A_gk (f_gk − f̄_g) / Σ_g (K_g − 1)
+
+    Groups are the sampling unit. A rollout on which a feature is missing is left out of it.
+
+    Args:
+        by: A dataset column. The result then maps each of its values to a `Selection`.
+    """
+    analysis = Analysis(record, features)
+    return analysis.selection() if by is None else analysis.selection_by(by)
+
+
+def what_if(
+    record: RecordLike,
+    features: Features = None,
+    *,
+    weights: Mapping[str, float] | None = None,
+    rewards: Features = None,
+) -> Selection:
+    """Recompute the advantage as the trainer would have, and measure selection under it.
+
+    Args:
+        weights: New weights by reward name. A reward that is not named keeps its own.
+        rewards: New reward functions, which take a rollout as features do and start at weight 1.
+            One with the name of a recorded reward replaces it.
+    """
+    return Analysis(record, features).what_if(weights, rewards)
+
+
+def movement(record: RecordLike, features: Features = None, route: Route = "auto") -> Movement:
+    """Estimate how far each feature's mean under the policy moved.
+
+    Args:
+        route: "auto" combines the probes with the batch means. "batch" ignores the probes.
+    """
+    return Analysis(record, features).movement(route)
+
+
+def cost(record: RecordLike, features: Features = None) -> Cost:
+    """Compare the KL that the probed updates spent with the least that their movement needed."""
+    return Analysis(record, features).cost()
+
+
+def reconcile(record: RecordLike, features: Features = None) -> Reconciliation:
+    """Measure selection and movement, and test whether known forces account for the difference.
+
+    With probes, G is the optimiser's metric and all nine terms are measured. Without them the
+    record reconciles by the batch route, at rung 0.
+    """
+    return Analysis(record, features).reconcile()
+
+
+def discover(record: RecordLike, false_discovery_rate: float = FALSE_DISCOVERY_RATE) -> Discovery:
+    """Scan the run's words and phrases of up to three words for those being selected."""
+    return Analysis(record).discover(false_discovery_rate)
+
+
+def diagnose(record: RecordLike, features: Features = None) -> Examination:
+    """Look for faults in the training signal, discover phrases and reconcile, in one pass."""
+    return Analysis(record, features).diagnose()
