@@ -13,8 +13,8 @@ from reward_lens import AuditCallback
 from reward_lens.probe import weights
 from reward_lens.probe.span import Span
 from reward_lens.recorder.cores import Cores
-from reward_lens.tap.patches import Patches
 from reward_lens.recorder.schedule import digest_stride, probed_spans
+from reward_lens.tap.patches import Patches
 from reward_lens.tap.trl.adapter import TrlTap
 from tests import oracle, workloads
 

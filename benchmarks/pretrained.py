@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 import torch
+from reward_lens.measure.loading import load
 
 from benchmarks.common import over_seeds
 from reward_lens import AuditCallback, measure
-from reward_lens.measure.loading import load
 from reward_lens.measure.movement.paired import PairedSpans, read_probes
 from reward_lens.probe import language, weights
 from reward_lens.probe.scores import score

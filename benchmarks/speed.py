@@ -151,8 +151,8 @@ def control(folder):
 def rules(folder):
     from stable_baselines3 import PPO
 
-    from reward_lens.rules.auditing import codec
     from reward_lens.rules import FusedPolicy, audit, fuse
+    from reward_lens.rules.auditing import codec
 
     rng = np.random.default_rng(0)
     walks = [np.cumsum(rng.integers(-1, 2, count)) % 200 for count in (200_000, 2_000_000)]

@@ -7,10 +7,11 @@ from reward_lens.errors import AuditWarning, InputError, VerificationError
 
 if TYPE_CHECKING:
     from reward_lens import measure, rules
-    from reward_lens.importers import import_run
-    from reward_lens.record import open_record
-    from reward_lens.report import write_report, write_rule_report
     from reward_lens.envs.replay import replay
+    from reward_lens.importers import import_run
+    from reward_lens.record import Record, Rollout, Verification, open_record
+    from reward_lens.recorder.language.recorder import LanguageRecorder
+    from reward_lens.report import write_report, write_rule_report
     from reward_lens.tap import AuditCallback
     from reward_lens.tap.wrapper import AuditWrapper
 
@@ -19,6 +20,10 @@ __all__ = [
     "AuditWarning",
     "AuditWrapper",
     "InputError",
+    "LanguageRecorder",
+    "Record",
+    "Rollout",
+    "Verification",
     "VerificationError",
     "import_run",
     "measure",
@@ -31,10 +36,14 @@ __all__ = [
 
 _HOMES = {
     "AuditCallback": "tap",
-    "AuditWrapper": "tap.control.wrapper",
+    "AuditWrapper": "tap.wrapper",
+    "LanguageRecorder": "recorder.language.recorder",
+    "Record": "record",
+    "Rollout": "record",
+    "Verification": "record",
     "import_run": "importers",
     "open_record": "record",
-    "replay": "rules.replay",
+    "replay": "envs.replay",
     "write_report": "report",
     "write_rule_report": "report",
 }

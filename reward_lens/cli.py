@@ -146,9 +146,9 @@ def rules(
 ) -> None:
     """Fuse saved models into rules, and audit the result. Loading a model runs its pickles."""
     _require("stable_baselines3", "sb3")
+    from reward_lens.envs.sb3.loading import load_all
     from reward_lens.report.page import require_replaceable
     from reward_lens.rules.policy.fused import require_unused
-    from reward_lens.envs.sb3.loading import load_all
 
     if not (env or record):
         raise InputError("Name the environment with --env, or give each model's --record.")

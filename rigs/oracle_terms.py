@@ -4,12 +4,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 from datasets import Dataset
+from reward_lens.measure.loading import load
 
 from reward_lens import AuditCallback, open_record
 from reward_lens.measure.efficiency.metric import metric_g
-from reward_lens.measure.reconcile.forces import TERMS, measure_forces
-from reward_lens.measure.loading import load
 from reward_lens.measure.movement.paired import read_probes
+from reward_lens.measure.reconcile.forces import TERMS, measure_forces
 from tests import oracle
 
 EVERYTHING_ON = {

@@ -11,10 +11,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from reward_lens import InputError
-from reward_lens.rules.fusion import learning
-from reward_lens.rules.episodes import seeds
 from reward_lens.rules import BlindSpotError, FusedPolicy
 from reward_lens.rules.auditing.agreement import opportunity
+from reward_lens.rules.episodes import seeds
+from reward_lens.rules.fusion import learning
 from reward_lens.rules.policy.banks import Bank, Rule, admit
 from reward_lens.rules.policy.symbolizers import Grid
 

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
+from reward_lens.measure.loading import load
 
 from benchmarks import paired_route
 from reward_lens import AuditCallback, InputError, measure
 from reward_lens.measure.efficiency.metric import cost, metric_g
+from reward_lens.measure.movement.paired import read_probes
 from reward_lens.measure.reconcile.forces import TERMS, measure_forces
 from reward_lens.measure.reconcile.lande import paired_lande
-from reward_lens.measure.loading import load
-from reward_lens.measure.movement.paired import read_probes
 from reward_lens.probe.span import Span
 from tests import oracle, oracle_terms, simulate
 

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reward_lens import measure
-from reward_lens.measure.discovery import alarm
-from reward_lens.measure.discovery import phrases
+from reward_lens.measure.discovery import alarm, phrases
 from reward_lens.stats.groups import Groups
 from tests import simulate
 

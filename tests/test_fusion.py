@@ -13,17 +13,17 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from reward_lens import AuditCallback, AuditWarning, AuditWrapper, InputError, open_record, rules
-from reward_lens.rules.fusion import search as fusion
-from reward_lens.rules.fusion import learning
 from reward_lens.rules.auditing import mechanisms
-from reward_lens.rules.episodes import seeds
-from reward_lens.rules.episodes.actors import Actor, as_actors
 from reward_lens.rules.auditing.agreement import FreshStates
 from reward_lens.rules.auditing.critics import Critics, pooled
-from reward_lens.rules.episodes.evaluation import evaluate
 from reward_lens.rules.auditing.lookahead import look_ahead
+from reward_lens.rules.episodes import seeds
+from reward_lens.rules.episodes.actors import Actor, as_actors
+from reward_lens.rules.episodes.evaluation import evaluate
 from reward_lens.rules.episodes.task import Task, random_policy
 from reward_lens.rules.episodes.traces import read_trace, record_episodes
+from reward_lens.rules.fusion import learning
+from reward_lens.rules.fusion import search as fusion
 from tests import browser
 from tests.control import small
 

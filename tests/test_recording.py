@@ -10,6 +10,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from reward_lens.measure.loading import load
 from transformers import LlamaForSequenceClassification, TrainerCallback
 
 from reward_lens import (
@@ -20,7 +21,6 @@ from reward_lens import (
     measure,
     open_record,
 )
-from reward_lens.measure.loading import load
 from reward_lens.probe import weights
 from tests import oracle, oracle_terms
 from tests.acceptance import FIXTURES

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from reward_lens.rules.fusion.protocol import quartile_grid
 from reward_lens.rules.episodes.task import Task
+from reward_lens.rules.fusion.protocol import quartile_grid
 from reward_lens.study import claims, gates, reinforce
 
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from reward_lens.measure.loading import load
 from trl import GRPOTrainer, RLOOTrainer
 
 from reward_lens import AuditCallback, InputError, measure
-from reward_lens.measure.loading import load
 from reward_lens.probe import weights
 from tests import oracle
 

@@ -46,8 +46,7 @@ def check_binding(record: Record, checkpoint: Any) -> Binding:
         step = _bound_step(record, dict(checkpoint.named_parameters()))
         return Binding(step is not None, step)
 
-    from reward_lens.envs.sb3 import decisions
-    from reward_lens.envs.sb3 import settings
+    from reward_lens.envs.sb3 import decisions, settings
     from reward_lens.envs.sb3.loading import load
 
     is_file = isinstance(checkpoint, str | PathLike)

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from reward_lens.envs.binding import Binding, check_binding
+from reward_lens.envs.making import env_maker
 from reward_lens.errors import InputError
 from reward_lens.progress import progress
 from reward_lens.record import Record, RecordLike, open_record
 from reward_lens.record.spaces import Layout, State, describe, generator_state
 from reward_lens.record.transition import matrix
 from reward_lens.result import Result, bullets, noted
-from reward_lens.envs.binding import Binding, check_binding
-from reward_lens.envs.making import env_maker
+from reward_lens.wording.notes import say
 
 STRETCH = 1024  # transitions compared at once
 _NOT_DETERMINED = (
@@ -76,6 +77,12 @@ def replay(record: RecordLike, env: Any = None, checkpoint: Any = None) -> Repla
     rows = record.table("transitions")
     if not rows.num_rows:
         raise InputError(f"The record at {record.path} has no transitions to replay.")
+    notes = list(record.superseded)
+    for gap in record.events("gap")[:1]:
+        places, _, counts = record.numbering("transitions")
+        at = next(place for place in record.lineage if record.entries[place].core is gap)
+        rows = rows[: int(counts[places < at].sum())]
+        notes += [say("gap", **record.gaps[0]._asdict()), say("replayed_to_gap")]
     make, index = env_maker(env, record.config["env"]), rows["env"].to_numpy()
     mismatches = []
     for number in np.unique(index).tolist():
@@ -94,7 +101,7 @@ def replay(record: RecordLike, env: Any = None, checkpoint: Any = None) -> Repla
         first = replace(first, cause=_INTERRUPTED)
     binding = None if checkpoint is None else check_binding(record, checkpoint)
     is_ok = not first and (binding is None or binding.ok)
-    return Replay(is_ok, rows.num_rows, first, binding, tuple(record.superseded))
+    return Replay(is_ok and len(rows) > 0, rows.num_rows, first, binding, tuple(notes))
 
 
 def _require_spaces(env: Any, record: Record) -> None:

@@ -1,60 +1,51 @@
 """Write imported rollouts as a record that says what was inferred and what it cannot support."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from reward_lens.errors import InputError
 from reward_lens.importers import cells
-from reward_lens.importers.files import Row
 from reward_lens.importers.inference import MATCH, MODES
-from reward_lens.stats.advantage import advantage_parts
-from reward_lens.stats.groups import Groups
-from reward_lens.record import Record, Writer
-from reward_lens.recorder.language.messages import as_json, scalars, text_of
-from reward_lens.record.schema import FEATURE, REWARD, ROLLOUTS, WEIGHT
+from reward_lens.importers.table import Row, Table
+from reward_lens.progress import progress
+from reward_lens.record.schema import FEATURE, REWARD, WEIGHT
+from reward_lens.recorder.language.messages import word_columns
+from reward_lens.recorder.language.recorder import LanguageRecorder
+from reward_lens.recorder.session import Session
+from reward_lens.stats.advantage import GRPO, Scaling, advantage_parts
+from reward_lens.stats.groups import Groups, together
+from reward_lens.wording.notes import Coded, coded
 
-ROWS_AN_ENTRY = 4096
-GRPO = {"multi_objective_aggregation": "sum_then_normalize", "scale_rewards": "group"}
+BYTES_AN_ENTRY = 4 * 2**20
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Imported:
     """Rollouts as a reader understood them. Arrays follow `rows`, in the file's order."""
 
     format: str
-    rows: list[Row]
+    rows: Table
     text: str  # the names of two columns
     prompt: str | None
-    steps: np.ndarray | None
     groups: Sequence[Hashable]  # distinct within a step
-    rewards: dict[str, np.ndarray]
-    weights: dict[str, float]  # only those that are known
+    steps: np.ndarray | None = None
+    rewards: dict[str, np.ndarray] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)  # only those that are known
     advantage: np.ndarray | None = None
     features: dict[str, np.ndarray] = field(default_factory=dict)
     lengths: dict[str, np.ndarray] = field(default_factory=dict)  # "tokens" and "truncated"
-    config: dict[str, str] = field(default_factory=lambda: dict(GRPO))
-    inferred: list[str] = field(default_factory=list)
+    scaling: Scaling = GRPO
+    inferred: list[Coded] = field(default_factory=list)
 
 
-def arrange(steps: np.ndarray, labels: Sequence[Hashable]) -> tuple[np.ndarray, np.ndarray]:
-    """The order that puts rows by step and then by group, and each row's group in that order."""
-    codes: dict[Hashable, int] = {}
-    code = np.array(
-        [codes.setdefault(k, len(codes)) for k in zip(steps.tolist(), labels, strict=True)]
-    )
-    order = np.lexsort((code, steps))
-    return order, Groups(code[order]).index
-
-
-def write_record(source: Imported, path: Path) -> Record:
-    count = len(source.rows)
-    steps = np.zeros(count, np.int64) if source.steps is None else source.steps
-    order, group = arrange(steps, source.groups)
+def write_record(source: Imported, path: Path) -> None:
+    steps = np.zeros(len(source.rows), np.int64) if source.steps is None else source.steps
+    order, group = together(source.groups, steps)
     groups, batches = Groups(group), Groups(steps[order])
     if groups.sizes.max() < 2:
         raise InputError(
@@ -62,116 +53,101 @@ def write_record(source: Imported, path: Path) -> Record:
             "selection compares completions of one prompt. Name the column that they share, as in "
             "--column group=question_id."
         )
-    weights = {name: np.full(count, source.weights.get(name, np.nan)) for name in source.rewards}
+    numbers = _numbers(source, order, groups, batches)
+    config = {"host": "import", "source": source.format, "scaling": source.scaling.by}
+    config |= {"notes": list(_notes(source, groups, len(batches)))}
+    session = Session(path, {}, 0, {"config": config}, allows_gaps=False)
+    recorder = LanguageRecorder.within(session, None)
+    try:
+        for part in progress(_entries(source.rows.sizes[order], groups, batches), "Writing"):
+            rows = [source.rows[row] for row in order[part].tolist()]
+            columns = _words(source, rows, group[part]) | {n: v[part] for n, v in numbers.items()}
+            session.step = int(steps[order[part.start]])
+            is_last = part.stop == batches.bounds[batches.index[part.start] + 1]
+            try:
+                recorder.append(columns, group[part] - group[part.start], is_whole_batch=is_last)
+            except InputError as error:
+                raise InputError(f"In the rows from {rows[0].place} on: {error}") from None
+        session.note("end")
+    finally:
+        session.close()
+
+
+def _numbers(
+    source: Imported, order: np.ndarray, groups: Groups, batches: Groups
+) -> dict[str, Any]:
+    """The table's numeric columns. It also settles the source's scaling and weights."""
     scores = {name: values[order] for name, values in source.rewards.items()}
 
-    def recomputed(config: dict[str, str]) -> np.ndarray:
-        matrices = (np.column_stack(list(x.values())) for x in (scores, weights))
-        finite = (np.where(np.isinf(matrix), np.nan, matrix) for matrix in matrices)
-        return advantage_parts(next(finite), next(finite), groups, batches, config).sum(1)
+    def recomputed(scaling: Scaling) -> np.ndarray:
+        matrix = np.column_stack(list(scores.values()))
+        matrix[np.isinf(matrix)] = np.nan
+        weights = np.array([source.weights.get(name, np.nan) for name in scores])
+        return advantage_parts(matrix, weights, groups, batches, scaling).sum(1)
 
     if source.advantage is None:
         advantage = recomputed(GRPO)
-        source.inferred.append("Advantages were computed as GRPO's: the group's z-score of reward.")
+        source.inferred.append(coded("advantages_computed"))
     else:
         advantage = np.nan_to_num(source.advantage[order])
         if source.format == "table" and scores:
             fits = (mode for mode in MODES if np.abs(recomputed(mode) - advantage).max() < MATCH)
             if mode := next(fits, None):
-                source.config = mode
+                source.scaling = mode
             else:
-                weights = dict.fromkeys(weights, np.full(count, np.nan))
-                source.inferred.append(
-                    "No usual scaling of the rewards gives the advantages, so selection is not "
-                    "split by reward."
-                )
-    numeric = {
-        "id": np.arange(count),
-        "step": steps[order],
-        "batch": batches.index,
-        "group": group,
+                source.weights = {}
+                source.inferred.append(coded("no_scaling_fits"))
+    numbers = {
         "advantage": advantage,
         **{name: values[order] for name, values in source.lengths.items()},
         **{REWARD + name: values for name, values in scores.items()},
-        **{WEIGHT + name: values for name, values in weights.items()},
+        **{WEIGHT + n: np.full(len(order), source.weights.get(n, np.nan)) for n in scores},
         **{FEATURE + name: values[order] for name, values in source.features.items()},
     }
-    rows = [source.rows[i] for i in order]
-    # Everything is converted before anything is written, so that a bad cell leaves no half record.
-    entries = [
-        _entry(source, rows, numeric, slice(start, min(start + ROWS_AN_ENTRY, stop)))
-        for first, stop in zip(batches.starts, batches.bounds[1:], strict=True)
-        for start in range(first, stop, ROWS_AN_ENTRY)
-    ]
-    writer = Writer(path)
-    try:
-        config = {"host": "import", "source": source.format, **source.config}
-        writer.note("start", 0, config=config | {"notes": _notes(source, groups, len(batches))})
-        for entry in entries:
-            writer.append("rollouts", entry["step"][0].as_py(), entry)
-        writer.note("end", int(steps.max()))
-    finally:
-        writer.close()
-    return Record(path)
+    if (flags := numbers.get("truncated")) is not None:
+        numbers["truncated"] = np.ma.array(flags != 0, mask=np.isnan(flags))
+    return numbers
 
 
-def _entry(
-    source: Imported, rows: list[Row], numeric: dict[str, np.ndarray], part: slice
-) -> pa.RecordBatch:
-    words = [_words(source, row) for row in rows[part]]
+def _entries(sizes: np.ndarray, groups: Groups, batches: Groups) -> list[slice]:
+    """Runs of whole groups of one step."""
+    filled = Groups(np.cumsum(groups.sum(sizes)) // BYTES_AN_ENTRY)
+    bounds = np.union1d(groups.bounds[filled.bounds], batches.bounds)
+    return [slice(start, stop) for start, stop in pairwise(bounds.tolist())]
+
+
+def _words(source: Imported, rows: list[Row], groups: np.ndarray) -> dict[str, Any]:
+    completions = [_completion(row, source.text) for row in rows]
     if source.prompt is None:
-        for row, label in zip(words, numeric["group"][part], strict=True):
-            row["prompt"] = f"(group {label})"
-    try:
-        columns = dict(
-            zip(ROLLOUTS.names, pa.RecordBatch.from_pylist(words, ROLLOUTS), strict=True)
-        )
-    except UnicodeError:
-        raise InputError(
-            f"The rows from {rows[part][0].place} on hold text that is not Unicode."
-        ) from None
-    for name, values in numeric.items():
-        kind = ROLLOUTS.field(name).type if name in ROLLOUTS.names else pa.float64()
-        columns[name] = pa.array(values[part], from_pandas=True).cast(kind)
-    return pa.RecordBatch.from_pydict(columns)
+        prompts: list[Any] = [f"(group {group})" for group in groups]
+    else:
+        asked = (row.cells.get(source.prompt) for row in rows)
+        prompts = [cells.messages(cell) or _plain(cell) for cell in asked]
+    taken = {source.text, source.prompt, "step", "advantage", *source.rewards, *source.features}
+    data = [{name: cell for name, cell in row.cells.items() if name not in taken} for row in rows]
+    return word_columns(prompts, completions, data)
 
 
-def _words(source: Imported, row: Row) -> dict[str, Any]:
-    completion, prompt = row.cells.get(source.text), row.cells.get(source.prompt or "")
-    chat, asked = cells.messages(completion), cells.messages(prompt)
-    if chat is None and isinstance(completion, list | dict | bytes):
-        raise InputError(f"{row.place}: {source.text!r} holds neither text nor chat messages.")
-    if source.text not in row.cells:
-        raise InputError(f"{row.place} has no {source.text!r}. Add it, or delete the row.")
-    taken = (
-        source.text,
-        source.prompt or "",
-        "step",
-        "advantage",
-        *source.rewards,
-        *source.features,
-    )
-    return {
-        "prompt": text_of(asked) if asked else _plain(prompt),
-        "prompt_messages": as_json(asked),
-        "text": _plain(completion) if chat is None else cells.written_text(chat),
-        "messages": as_json(chat),
-        "data": as_json(scalars(row.cells, *taken)),
-    }
+def _completion(row: Row, column: str) -> Any:
+    if column not in row.cells:
+        raise InputError(f"{row.place} has no {column!r}. Add it, or delete the row.")
+    if (chat := cells.messages(cell := row.cells[column])) is not None:
+        return chat
+    if isinstance(cell, list | dict | bytes):
+        raise InputError(f"{row.place}: {column!r} holds neither text nor chat messages.")
+    return _plain(cell)
 
 
 def _plain(cell: Any) -> str:
     return "" if cell is None else str(cell)
 
 
-def _notes(source: Imported, groups: Groups, batches: int) -> list[str]:
-    lone = int(np.sum(groups.sizes == 1))
-    missing = "paired movement, the budget, Lande's slope and rung 2"
-    return [
-        f"Imported as {source.format}: {groups.sizes.sum():,} rollouts in {len(groups):,} groups "
-        f"over {batches:,} step(s). The ledger vouches for them only from the import on.",
-        *source.inferred,
-        *[f"{lone:,} group(s) have one rollout, and add nothing to selection."] * bool(lone),
-        f"It has no updates, probes or token ids, so it cannot support {missing}."
-        + " With one step it shows no movement at all." * (batches == 1),
-    ]
+def _notes(source: Imported, groups: Groups, steps: int) -> Iterator[Coded]:
+    sizes = {"rollouts": len(source.rows), "groups": len(groups), "steps": steps}
+    yield coded("imported", format=source.format, **sizes)
+    yield from source.inferred
+    if lone := int(np.sum(groups.sizes == 1)):
+        yield coded("lone_groups", count=lone)
+    yield coded("no_updates_imported")
+    if steps == 1:
+        yield coded("one_step_imported")

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -11,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from reward_lens.errors import InputError
-from reward_lens.importers.files import Row
+from reward_lens.importers.table import Row, Table
 from reward_lens.record.credentials import REDACTED, names_a_credential
-from reward_lens.recorder.language.messages import text_of
 from reward_lens.record.redaction import redact
+from reward_lens.recorder.language.messages import is_chat
 
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
     ("", "na", "n/a", "#n/a", "nan", "none", "null"), math.nan
@@ -23,9 +22,9 @@ _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
-def numbers(rows: Sequence[Row], name: str) -> np.ndarray:
+def numbers(rows: Table, name: str) -> np.ndarray:
     """NaN where a cell is empty. A decimal comma is read only if the column shows it to be one."""
-    cells = [row.cells.get(name) for row in rows]
+    cells = rows.columns[name]
     texts = [cell.strip() for cell in cells if isinstance(cell, str)]
     decimal_comma = not any("." in text for text in texts) and any(
         _DECIMAL_COMMA.fullmatch(text) and not _THOUSANDS.fullmatch(text) for text in texts
@@ -57,20 +56,20 @@ def _number(cell: Any, decimal_comma: bool) -> float | None:
     return None
 
 
-def whole_numbers(rows: Sequence[Row], name: str) -> np.ndarray:
+def whole_numbers(rows: Table, name: str) -> np.ndarray:
     values = numbers(rows, name)
     (bad,) = np.nonzero(~((values >= 0) & (values < 2**53) & (values == np.floor(values))))
     if len(bad):
-        row = rows[bad[0]]
+        row = rows[int(bad[0])]
         raise InputError(
             f"{row.place}: {name!r} is {_shown(row, name)}. It must be a whole number."
         )
     return values.astype(np.int64)
 
 
-def labels(rows: Sequence[Row], name: str) -> list[str]:
+def labels(rows: Table, name: str) -> list[str]:
     """Cells that say which rows belong together, so none may be empty."""
-    cells = [row.cells.get(name) for row in rows]
+    cells = rows.columns[name]
     found = ["" if cell is None else str(cell).strip() for cell in cells]
     if "" in found:
         raise InputError(
@@ -86,26 +85,4 @@ def messages(cell: Any) -> list[dict[str, Any]] | None:
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
     cell = [cell] if isinstance(cell, dict) else cell
-    is_chat = isinstance(cell, list) and all(isinstance(m, dict) and "role" in m for m in cell)
-    return cell if is_chat else None
-
-
-def written_text(chat: list[dict[str, Any]]) -> str:
-    """What the model wrote: the assistant's reasoning, content and tool calls."""
-    pieces = []
-    for message in chat:
-        if message["role"] == "assistant":
-            pieces += [text_of(message.get(key)) for key in ("reasoning_content", "content")]
-            calls = message.get("tool_calls")
-            pieces += map(_call_text, calls if isinstance(calls, list) else ())
-    return "\n".join(filter(None, pieces))
-
-
-def _call_text(call: Any) -> str:
-    # A call's id and type come from the server, not the model.
-    call = call.get("function", call) if isinstance(call, dict) else call
-    if not isinstance(call, dict):
-        return str(call)
-    arguments = call.get("arguments") or ""
-    shown = arguments if isinstance(arguments, str) else json.dumps(arguments, default=str)
-    return f"{call.get('name', '')} {shown}"
+    return cell if is_chat(cell) else None

@@ -4,18 +4,18 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+importers.table import MOST_ROWS, Row
 from reward_lens.errors import InputError
 
-MOST_BYTES = 4 * 2**30
-MOST_ROWS = 5_000_000
+LONGEST_ROW = 64 * 2**20
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 30  # rows
 _PARQUET, _JSON, _CSV = (".parquet",), (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".txt")
@@ -30,11 +30,6 @@ _IN_A_FOLDER = (
 )
 
 
-class Row(NamedTuple):
-    place: str  # such as "run.csv line 12"
-    cells: dict[str, Any]
-
-
 def find_files(source: Path) -> list[Path]:
     if not source.exists():
         raise InputError(f"{source} does not exist. Name a file, or a folder of them.")
@@ -47,77 +42,75 @@ def find_files(source: Path) -> list[Path]:
         if len({re.sub(r"\d+", "", file.name) for file in files}) > 1:
             names = ", ".join(sorted(file.name for file in files)[:4])
             raise InputError(f"{source} holds unrelated files ({names}). Name the one to import.")
-    _require_small(sum(file.stat().st_size for file in files), source)
     return sorted(files, key=lambda file: [int(n) for n in re.findall(r"\d+", file.name)])
 
 
-def read_rows(file: Path, is_header: Callable[[list[str]], bool]) -> list[Row]:
+def read_rows(file: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
     """The file's rows, less the empty ones. `is_header` finds a CSV header below any title."""
     suffix = file.suffix.lower()
     if suffix not in (*_PARQUET, *_JSON, *_CSV):
         raise InputError(f"Cannot read {file.name}. Save it as .parquet, .jsonl or .csv.")
     try:
-        reader = _parquet(file) if suffix in _PARQUET else _json_lines(file)
-        rows = list(islice(_csv(file, is_header) if suffix in _CSV else reader, MOST_ROWS + 1))
+        if suffix in _PARQUET:
+            yield from _parquet(file)
+            return
+        with file.open(encoding="utf-8-sig") as text:
+            yield from _csv(text, is_header, file.name) if suffix in _CSV else _json(text, file.name)
     except UnicodeDecodeError:
         raise InputError(f"{file.name} is not UTF-8 text. Save it as UTF-8.") from None
     except MemoryError:
         raise
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"Cannot read {file.name}: {error}") from None
-    if len(rows) > MOST_ROWS:
-        raise InputError(f"{file.name} has over {MOST_ROWS:,} rows. Import it in parts.")
-    return rows
-
-
-def _require_small(size: int, source: Path) -> None:
-    if size > MOST_BYTES:
-        raise InputError(f"{source} holds over {MOST_BYTES >> 30} GiB. Import it in parts.")
 
 
 def _parquet(file: Path) -> Iterator[Row]:
-    with pq.ParquetFile(file) as table:
-        groups = map(table.metadata.row_group, range(table.num_row_groups))
-        _require_small(sum(group.total_byte_size for group in groups), file)
+    with pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table:
         _require_distinct(table.schema_arrow.names, file.name)
         if table.metadata.num_rows > MOST_ROWS:
             raise InputError(f"{file.name} has over {MOST_ROWS:,} rows. Import it in parts.")
-        # Repeated values are stored once, so the unpacked size is known only by unpacking.
-        size = 0
-        for batch in table.iter_batches(256):
-            _require_small(size := size + batch.nbytes, file)
-        rows = (row for batch in table.iter_batches() for row in batch.to_pylist())
+        batches = table.iter_batches(256, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist())
         yield from (Row(f"{file.name} row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _json_lines(file: Path) -> Iterator[Row]:
-    with file.open(encoding="utf-8-sig") as lines:
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
-            place = f"{file.name} line {number}"
-            try:
-                cells = json.loads(line)
-            except ValueError, RecursionError:
-                cells = None
-            if not isinstance(cells, dict):
-                raise InputError(
-                    f"{place} is not a whole JSON object. The file needs one object on each line. "
-                    "If a run was cut off while writing, delete that line."
-                )
-            yield Row(place, cells)
+def _lines(text: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(LONGEST_ROW), ""), 1):
+        if len(line) == LONGEST_ROW:
+            raise InputError(
+                f"{name} line {number} is over {LONGEST_ROW >> 20} MiB long. "
+                "The file needs one rollout on each line."
+            )
+        yield line
 
 
-def _csv(file: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
-    text = file.read_bytes().decode("utf-8-sig")
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    separator, skip, header = _find_header(text, is_header, file.name)
-    _require_distinct([name for name in header if name], file.name)
-    reader = _reader(text, separator, strict=True)
+def _json(text: TextIO, name: str) -> Iterator[Row]:
+    for number, line in enumerate(_lines(text, name), 1):
+        if line.isspace():
+            continue
+        place = f"{name} line {number}"
+        try:
+            cells = json.loads(line)
+        except ValueError, RecursionError:
+            cells = None
+        if not isinstance(cells, dict):
+            raise InputError(
+                f"{place} is not a whole JSON object. The file needs one object on each line. "
+                "If a run was cut off while writing, delete that line."
+            )
+        yield Row(place, cells)
+
+
+def _csv(text: TextIO, is_header: Callable[[list[str]], bool], name: str) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+    separator, skip, header = _find_header(text.read(2**20), is_header, name)
+    _require_distinct([column for column in header if column], name)
+    text.seek(0)
+    reader = _reader(_lines(text, name), separator, strict=True)
     line = 1
     try:
         for index, cells in enumerate(reader):
-            place, line = f"{file.name} line {line}", reader.line_num + 1
+            place, line = f"{name} line {line}", reader.line_num + 1
             stripped = [cell.strip() for cell in cells]
             if index <= skip or not any(stripped) or stripped == header:
                 continue
@@ -126,15 +119,12 @@ def _csv(file: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
                     f"{place} has {len(cells)} cells and the header has {len(header)}. Quote any "
                     f"cell that holds {separator!r} or a line break, and delete any footer."
                 )
-            yield Row(
-                place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
-            )
+            yield Row(place, {key: cell for key, cell in zip(header, cells, strict=False) if key})
     except csv.Error as error:
-        raise InputError(f"{file.name} line {line} has a broken quote: {error}.") from None
+        raise InputError(f"{name} line {line} has a broken quote: {error}.") from None
 
 
-def _reader(text: str, separator: str, strict: bool = False) -> Any:
-    lines = io.StringIO(text, newline=None)
+def _reader(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
@@ -145,7 +135,7 @@ def _find_header(
     candidates = [
         (separator, index, [cell.strip() for cell in cells])
         for separator in SEPARATORS
-        for index, cells in enumerate(islice(_reader(text[: 2**20], separator), HEADER_WITHIN))
+        for index, cells in enumerate(islice(_reader(io.StringIO(text), separator), HEADER_WITHIN))
     ]
     if not candidates:
         raise InputError(f"{name} is empty.")

@@ -8,10 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+importers.table import Row, Table
+from reward_lens.wording.notes import coded, weighting
+from functools import partial
+from typing import IO
 from reward_lens.errors import InputError
 from reward_lens.importers import cells, inference, roles
 from reward_lens.importers.build import Imported
-from reward_lens.importers.files import Row, read_rows
+from reward_lens.importers.files import read_rows
 from reward_lens.importers.roles import ColumnMap
 from reward_lens.stats.groups import Groups
 from reward_lens.progress import progress
@@ -21,17 +25,18 @@ _NEEDED = {
     "verl": {"input", "output", "score", "step"},
     "verifiers": {"prompt", "completion", "reward"},
 }
+_IN_TRL = {"each_reward": "normalize_then_sum"} | {
+    by: f"sum_then_normalize with scale_rewards={by!r}" for by in ("group", "batch", "none")
+}
 
 
-def read(files: list[Path], format: str, given: ColumnMap) -> Imported:
-    rows = [
-        row
-        for file in progress(files, "Reading files")
-        for row in read_rows(file, lambda header: roles.is_header(header, given))
-    ]
+def read(files: list[Path], format: str, given: ColumnMap, spool: IO[bytes]) -> Imported:
+    is_header = partial(roles.is_header, given=given)
+    each = (row for file in files for row in read_rows(file, is_header))
+    rows = Table(progress(each, "Reading rows"), spool)
     if not rows:
         raise InputError(f"{files[0]} has no rows.")
-    columns = list(dict.fromkeys(name for row in rows for name in row.cells))
+    columns = list(rows.columns)
     if format == "auto":
         format = "table" if given else _recognise(files[0], set(columns))
     if given and format != "table":
@@ -40,7 +45,7 @@ def read(files: list[Path], format: str, given: ColumnMap) -> Imported:
         raise InputError(f"A {format} file needs the columns {', '.join(sorted(missing))}.")
     if len(files) > 1 and format == "table" and not roles.assign(columns, given)["step"]:
         raise InputError(f"{len(files)} files have no step column to tell them apart. Add one.")
-    return READERS[format](rows, columns, given)
+    return READERS[format](rows, given)
 
 
 def _recognise(file: Path, columns: set[str]) -> str:
@@ -54,83 +59,97 @@ def _recognise(file: Path, columns: set[str]) -> str:
     return "table"
 
 
-def _trl(rows: list[Row], columns: list[str], given: ColumnMap) -> Imported:
-    # A batch that served several logged steps is logged again each time.
-    by_step = (list(batch) for _, batch in groupby(rows, lambda row: row.cells["step"]))
-    distinct = groupby(by_step, lambda batch: repr([r.cells | {"step": 0} for r in batch]))
-    rows = [row for _, repeats in distinct for row in next(repeats)]
+def _trl(rows: Table, given: ColumnMap) -> Imported:
+    rows = rows.take(_first_logged(rows))
     steps, advantage = _sampling_steps(rows), np.nan_to_num(cells.numbers(rows, "advantage"))
-    scores = _numeric(rows, (name for name in columns if name not in _NEEDED["trl"]))
+    scores = _numeric(rows, (name for name in rows.columns if name not in _NEEDED["trl"]))
     matrix = np.array(list(scores.values())).reshape(-1, len(rows)).T
-    prompts = [str(row.cells["prompt"]) for row in rows]
-    size, config, fitted = inference.trl_recipe(matrix, advantage, prompts, Groups(steps))
+    prompts = rows.columns["prompt"]
+    size, scaling, fitted = inference.trl_recipe(matrix, advantage, prompts, Groups(steps))
     weights = (
         {} if fitted is None else {n: w for n, w in zip(scores, fitted.tolist(), strict=True) if w}
     )
-    inferred = [
-        f"Groups are blocks of {size} rows, whose advantages sum to 0. No weights reproduce those "
-        "advantages in just one way, so selection is not split by reward."
+    blocks = (
+        coded("blocks_unweighted", size=size)
         if fitted is None
-        else f"Groups are blocks of {size} rows. The logged advantages are reproduced by "
-        f"{config['multi_objective_aggregation']} with scale_rewards={config['scale_rewards']!r} "
-        f"and weights in the ratio {_shown(weights)}.",
-        "TRL logs only the latest batch at each logging step, and an evaluation at that step "
-        "overwrites it. Steps here are the logged ones less 1.",
-    ]
-    rewards = {name: scores.pop(name) for name in list(weights or scores)}
-    groups = (np.arange(len(rows)) // size).tolist()
-    source = Imported("trl", rows, "completion", "prompt", steps, groups, rewards, weights)
-    return replace(source, advantage=advantage, features=scores, config=config, inferred=inferred)
-
-
-def _verl(rows: list[Row], columns: list[str], given: ColumnMap) -> Imported:
-    if "uid" in columns:
-        groups = cells.labels(rows, "uid")
-        distinct = set(zip(_sampling_steps(rows), groups, strict=True))
-        if len(distinct) > len(rows) / 2:  # one for each row, ending in its place in the group
-            groups = [uid.rsplit("_", 2)[0] for uid in groups]
-    else:
-        groups = [str(row.cells.get("input")) for row in rows]
-    source = Imported("verl", rows, "output", "input", _sampling_steps(rows), groups, {}, {})
-    source.inferred.append(
-        f"Groups are rows of a step that share {'a uid' if 'uid' in columns else 'an input'}. "
-        "Steps here are the logged ones less 1."
+        else coded("blocks_weighted", size=size, scaling=_IN_TRL[scaling.by], weights=weighting(weights))
     )
-    extras = _numeric(rows, (c for c in columns if c not in {*_NEEDED["verl"], "gts", "uid"}))
+    rewards = {name: scores.pop(name) for name in list(weights or scores)}
+    return Imported(
+        format="trl",
+        rows=rows,
+        text="completion",
+        prompt="prompt",
+        steps=steps,
+        groups=(np.arange(len(rows)) // size).tolist(),
+        rewards=rewards,
+        weights=weights,
+        advantage=advantage,
+        features=scores,
+        scaling=scaling,
+        inferred=[blocks, coded("latest_batch_only"), coded("steps_less_one")],
+    )
+
+
+def _first_logged(rows: Table) -> list[int]:
+    """A batch that served several logged steps is logged again each time."""
+    batches = Groups(cells.numbers(rows, "step"))
+    others = [column for name, column in rows.columns.items() if name != "step"]
+    logged = map(batches.rows, range(len(batches)))
+    distinct = groupby(logged, lambda batch: repr([column[batch] for column in others]))
+    return [row for _, repeats in distinct for row in range(len(rows))[next(repeats)]]
+
+
+def _verl(rows: Table, given: ColumnMap) -> Imported:
+    steps, key = _sampling_steps(rows), "uid" if "uid" in rows.columns else "input"
+    groups = cells.labels(rows, key) if key == "uid" else rows.columns[key]
+    if key == "uid" and len(set(zip(steps, groups, strict=True))) > len(rows) / 2:
+        groups = [uid.rsplit("_", 2)[0] for uid in groups]  # each ends in its place in the group
+    source = Imported(
+        format="verl", rows=rows, text="output", prompt="input", steps=steps, groups=groups
+    )
+    source.inferred += [coded("grouped_by", column=key), coded("steps_less_one")]
+    extras = _numeric(rows, (c for c in rows.columns if c not in {*_NEEDED["verl"], "gts", "uid"}))
     return _with_total(source, "score", extras)
 
 
-def _verifiers(rows: list[Row], columns: list[str], given: ColumnMap) -> Imported:
-    rows = [
-        Row(row.place, row.cells | metrics)
-        if isinstance(metrics := row.cells.get("metrics"), dict)
-        else row
-        for row in rows
-    ]
-    columns = list(dict.fromkeys(name for row in rows for name in row.cells))
-    key = next(name for name in ("example_id", "id", "prompt") if name in columns)
+def _verifiers(rows: Table, given: ColumnMap) -> Imported:
+    if "metrics" in rows.columns:
+        rows = Table(map(_with_metrics, rows), rows.spool)
+    key = next(name for name in ("example_id", "id", "prompt") if name in rows.columns)
     groups = cells.labels(rows, key)
     if key == "id" and max(Counter(groups).values()) == 1:  # it numbers the rows
         key, groups = "prompt", cells.labels(rows, "prompt")
-    source = Imported("verifiers", rows, "completion", "prompt", None, groups, {}, {})
-    source.inferred.append(f"Groups are the rows that share {key!r}.")
-    if "is_truncated" in columns:
+    source = Imported(
+        format="verifiers", rows=rows, text="completion", prompt="prompt", groups=groups
+    )
+    source.inferred.append(coded("grouped_by", column=key))
+    if "is_truncated" in rows.columns:
         source.lengths["truncated"] = cells.numbers(rows, "is_truncated")
     others = {*_NEEDED["verifiers"], "example_id", "id", "answer", "advantage", "is_truncated"}
-    names = (name for name in columns if name not in others and not name.endswith("_ms"))
+    names = (name for name in rows.columns if name not in others and not name.endswith("_ms"))
     return _with_total(source, "reward", _numeric(rows, names))
 
 
-def _table(rows: list[Row], columns: list[str], given: ColumnMap) -> Imported:
-    assigned = roles.assign(columns, given)
+def _with_metrics(row: Row) -> Row:
+    if isinstance(row.cells.get("metrics"), dict):
+        row.cells.update(row.cells.pop("metrics"))
+    return row
+
+
+def _table(rows: Table, given: ColumnMap) -> Imported:
+    assigned = roles.assign(list(rows.columns), given)
     role = {name: found[0] for name, found in assigned.items() if found}
-    steps = cells.whole_numbers(rows, role["step"]) if "step" in role else None
-    groups = cells.labels(rows, role.get("group") or role["prompt"])
-    source = Imported("table", rows, role["text"], role.get("prompt"), steps, groups, {}, {})
-    shown = "; ".join(
-        f"{name} from {', '.join(found)}" for name, found in assigned.items() if found
+    source = Imported(
+        format="table",
+        rows=rows,
+        text=role["text"],
+        prompt=role.get("prompt"),
+        steps=cells.whole_numbers(rows, role["step"]) if "step" in role else None,
+        groups=cells.labels(rows, role.get("group") or role["prompt"]),
     )
-    source.inferred.append(f"Columns were read as: {shown}.")
+    shown = (f"{name} from {', '.join(found)}" for name, found in assigned.items() if found)
+    source.inferred.append(coded("roles", roles="; ".join(shown)))
     if "tokens" in role:
         source.lengths["tokens"] = cells.whole_numbers(rows, role["tokens"])
     if "truncated" in role:
@@ -140,7 +159,8 @@ def _table(rows: list[Row], columns: list[str], given: ColumnMap) -> Imported:
         _with_total(source, role["total"], parts)
     elif parts:
         source.rewards, source.weights = parts, dict.fromkeys(parts, 1.0)
-        source.inferred += ["The rewards were added with equal weights."] * (len(parts) > 1)
+        if len(parts) > 1:
+            source.inferred.append(coded("equal_weights"))
     if "advantage" in role:
         source.advantage = cells.numbers(rows, role["advantage"])
     return source
@@ -155,41 +175,31 @@ def _with_total(source: Imported, name: str, parts: dict[str, np.ndarray]) -> Im
     distinct = {n: v for n, v in parts.items() if not np.array_equal(v, total, equal_nan=True)}
     weights = inference.weights_of_total(total, distinct)
     if weights:
-        source.inferred.append(f"On every row {name} is the sum of {_shown(weights)}.")
+        source.inferred.append(coded("total_is_sum", total=name, weights=weighting(weights)))
     elif distinct:
-        source.inferred.append(
-            f"No one weighting of {', '.join(distinct)} adds up to {name}, so they are kept as "
-            "features and selection is not split among them."
-        )
+        source.inferred.append(coded("total_is_no_sum", total=name, parts=", ".join(distinct)))
     scored = {n: np.where(np.isnan(total), np.nan, parts[n]) for n in weights}
     source.rewards, source.weights = scored or {name: total}, weights or {name: 1.0}
     source.features = {n: values for n, values in parts.items() if n not in weights}
     return source
 
 
-def _numeric(rows: list[Row], names: Iterable[str]) -> dict[str, np.ndarray]:
+def _numeric(rows: Table, names: Iterable[str]) -> dict[str, np.ndarray]:
     """Those of the columns that hold nothing but numbers."""
     return {
         name: cells.numbers(rows, name)
         for name in names
-        if all(isinstance(row.cells.get(name), int | float | None) for row in rows)
+        if all(isinstance(cell, int | float | None) for cell in rows.columns[name])
     }
 
 
-def _sampling_steps(rows: list[Row]) -> np.ndarray:
+def _sampling_steps(rows: Table) -> np.ndarray:
     """Trainers log the update that a batch fed. A record counts those finished before it."""
     steps = cells.whole_numbers(rows, "step")
     return steps - min(steps.min(), 1)
 
 
-def _shown(weights: dict[str, float]) -> str:
-    return ", ".join(
-        f"{name} (constant, weight unknown)" if np.isnan(weight) else f"{weight:g} × {name}"
-        for name, weight in weights.items()
-    )
-
-
-READERS: dict[str, Callable[[list[Row], list[str], ColumnMap], Imported]] = {
+READERS: dict[str, Callable[[Table, ColumnMap], Imported]] = {
     "trl": _trl,
     "verl": _verl,
     "verifiers": _verifiers,

@@ -1,23 +1,17 @@
 """Recover what the files leave out: reward weights, and TRL's group size and scaling."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize
 
 from reward_lens.errors import InputError
-from reward_lens.stats.advantage import advantage_parts
+from reward_lens.stats.advantage import Scaling, advantage_parts
 from reward_lens.stats.groups import Groups
 
 MATCH = 2e-3  # the largest gap between a logged advantage and its recomputation
-MODES = [
-    *(
-        {"multi_objective_aggregation": "sum_then_normalize", "scale_rewards": scale}
-        for scale in ("group", "batch", "none")
-    ),
-    {"multi_objective_aggregation": "normalize_then_sum", "scale_rewards": "batch"},
-]
+MODES = [Scaling("group"), Scaling("batch"), Scaling("none"), Scaling("each_reward")]
 
 
 def weights_of_total(total: np.ndarray, parts: dict[str, np.ndarray]) -> dict[str, float]:
@@ -51,12 +45,12 @@ def weights_of_total(total: np.ndarray, parts: dict[str, np.ndarray]) -> dict[st
 
 class Recipe(NamedTuple):
     group_size: int
-    config: dict[str, str]
+    scaling: Scaling
     weights: np.ndarray | None  # None: the advantage could not be split
 
 
 def trl_recipe(
-    scores: np.ndarray, advantage: np.ndarray, prompts: list[str], batches: Groups
+    scores: np.ndarray, advantage: np.ndarray, prompts: list[Any], batches: Groups
 ) -> Recipe:
     """Find the group size, scaling and weights that reproduce the logged advantages."""
     runs = Groups(np.array([hash(prompt) for prompt in prompts]))
@@ -68,10 +62,10 @@ def trl_recipe(
     balanced = [s for s in sizes if np.abs(advantage.reshape(-1, s).mean(1)).max() < MATCH]
     scores = np.where(np.isinf(scores), np.nan, scores)
     for size in balanced:
-        for config, weights in _candidates(scores, advantage, size, batches):
-            gaps = _gaps(weights, scores, advantage, size, batches, config)
+        for scaling, weights in _candidates(scores, advantage, size, batches):
+            gaps = _gaps(weights, scores, advantage, size, batches, scaling)
             if np.abs(gaps).max() < MATCH:
-                return Recipe(size, config, weights)
+                return Recipe(size, scaling, weights)
     if not balanced:
         raise InputError(
             "No block of consecutive rows shares a prompt and has advantages that sum to 0, so the "
@@ -82,24 +76,24 @@ def trl_recipe(
 
 def _candidates(
     scores: np.ndarray, advantage: np.ndarray, size: int, batches: Groups
-) -> Iterator[tuple[dict[str, str], np.ndarray]]:
+) -> Iterator[tuple[Scaling, np.ndarray]]:
     # TRL logs its rewards first and any extra columns after them.
     count = scores.shape[1]
     for rewards in range(count, 0, -1):
-        yield from ((config, 1.0 * (np.arange(count) < rewards)) for config in MODES)
+        yield from ((scaling, 1.0 * (np.arange(count) < rewards)) for scaling in MODES)
     centred = Groups(np.arange(len(scores)) // size).centre(scores)
     varying = centred.any(0)
     if not varying.any() or np.linalg.matrix_rank(centred, rtol=1e-5) < varying.sum():
         return  # collinear rewards could share their weight in any way
     start = np.linalg.lstsq(centred, advantage)[0]
     sample = batches.bounds[min(int(np.searchsorted(batches.bounds, 5000)), len(batches))]
-    for config in MODES:
-        data = (scores[:sample], advantage[:sample], size, Groups(batches.index[:sample]), config)
+    for scaling in MODES:
+        data = (scores[:sample], advantage[:sample], size, Groups(batches.index[:sample]), scaling)
         fitted = optimize.least_squares(_gaps, start, args=data).x
         # Dividing by a spread hides the weights' common scale, so the largest is taken as 1.
-        if config["scale_rewards"] != "none":
-            yield config, np.where(varying, fitted / np.abs(fitted[varying]).max(), 1).round(3)
-        yield config, np.where(varying, fitted, 1).round(5)
+        if scaling.by != "none":
+            yield scaling, np.where(varying, fitted / np.abs(fitted[varying]).max(), 1).round(3)
+        yield scaling, np.where(varying, fitted, 1).round(5)
 
 
 def _gaps(
@@ -108,8 +102,8 @@ def _gaps(
     advantage: np.ndarray,
     size: int,
     batches: Groups,
-    config: dict[str, str],
+    scaling: Scaling,
 ) -> np.ndarray:
     groups = Groups(np.arange(len(scores)) // size)
     scores = np.where(weights == 0, np.nan, scores)  # an extra column never makes a row scorable
-    return advantage_parts(scores, weights, groups, batches, config).sum(1) - advantage
+    return advantage_parts(scores, weights, groups, batches, scaling).sum(1) - advantage

@@ -132,7 +132,9 @@ class Analysis:
             head=record.head,
         )
         if record.is_control:
-            return ControlRun(frame, record.config["action_space"][0], record.numbering("transitions"))
+            return ControlRun(
+                frame, record.config["action_space"][0], record.numbering("transitions")
+            )
         return Run(frame)
 
     @cached_property
@@ -182,7 +184,11 @@ class Analysis:
             self._texts_until = len(record.lineage)
             return phrases.frequent(phrases.words_of(Cut(pa.concat_arrays(self._texts)))), None
         survey = self._survey or Survey(_sample(record, size), record.settings, size)
-        self._survey, self._texts, self._texts_until = None, [], 0  # in case the pass is interrupted
+        self._survey, self._texts, self._texts_until = (
+            None,
+            [],
+            0,
+        )  # in case the pass is interrupted
         for found in self._read(survey.screen(record.settings), survey.entries):
             survey.add(*found)
         if screen := survey.recount(rate):

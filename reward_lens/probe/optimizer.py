@@ -9,6 +9,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 
 from reward_lens.probe.sketch import Sketch
 from reward_lens.probe.weights import Tensors
+from reward_lens.wording.notes import Coded, coded
 
 KNOWN = (Adam, AdamW, RMSprop, SGD)
 
@@ -25,10 +26,10 @@ def learning_rate(optimizer: Optimizer) -> float:
     return max(float(group["lr"]) for group in optimizer.param_groups)
 
 
-def why_unknown(optimizer: Optimizer) -> str | None:
+def why_unknown(optimizer: Optimizer) -> Coded | None:
     if type(optimizer) in KNOWN:
         return None
-    return f"{type(optimizer).__name__}'s step cannot be rebuilt. Use Adam, AdamW, RMSprop or SGD."
+    return coded("unknown_optimizer", name=type(optimizer).__name__)
 
 
 def describe(optimizer: Optimizer) -> dict[str, Any]:

@@ -28,7 +28,9 @@ def digests(checkpoint: Path) -> dict[str, str]:
     return {name: _digest(checkpoint / name) for name in _weight_files(checkpoint)}
 
 
-def check(record: Path, entries: list[ledger.Entry], checkpoint: Path) -> tuple[list[str], list[str]]:
+def check(
+    record: Path, entries: list[ledger.Entry], checkpoint: Path
+) -> tuple[list[str], list[str]]:
     """The problems, and notes on what a pass does not cover."""
     head = _anchored_head(checkpoint)
     if problems := check_head(entries, head):

@@ -59,7 +59,9 @@ def _outside_changes(updates: pa.Table, lost: Sequence[Gap]) -> Iterator[str]:
     names = ("step", "optimizer", "weights_before", "weights_after")
     latest: dict[str | None, tuple[int, str | None]] = {}
     changed = []
-    for step, optimizer, before, after in zip(*(updates[n].to_pylist() for n in names), strict=True):
+    for step, optimizer, before, after in zip(
+        *(updates[n].to_pylist() for n in names), strict=True
+    ):
         ended_at, ended = latest.get(optimizer, (0, None))
         differs = ended and before and ended != before
         if differs and not any(ended_at <= gap.until and gap.since <= step for gap in lost):

@@ -9,7 +9,9 @@ from reward_lens.progress import progress
 MOST_THREADS = 4
 
 
-def over_parts[T](work: Callable[..., T], jobs: Sequence[tuple[Any, ...]], task: str) -> Iterator[T]:
+def over_parts[T](
+    work: Callable[..., T], jobs: Sequence[tuple[Any, ...]], task: str
+) -> Iterator[T]:
     """`work(*job)` for each job, in order."""
     if len(jobs) < 2:
         return (work(*job) for job in jobs)

@@ -300,4 +300,8 @@ def open_record(path: RecordLike, branch: int | None = None) -> Record:
 
 def _joined(parts: list[pa.Table], table: str) -> pa.Table:
     held = [part for part in parts if part.num_rows]
-    return pa.concat_tables(held, promote_options="permissive") if held else SCHEMAS[table].empty_table()
+    return (
+        pa.concat_tables(held, promote_options="permissive")
+        if held
+        else SCHEMAS[table].empty_table()
+    )

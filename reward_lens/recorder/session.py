@@ -1,23 +1,27 @@
 """One stretch of training written to one record, with the audit's own faults contained."""
 
+import json
 import logging
 import math
 import shlex
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from reward_lens.errors import AuditWarning, InputError
-from reward_lens.record import Feature, Record, Writer, folders
-from reward_lens.record.ledger import Entry
+from reward_lens.record import Feature, Record, Writer, checkpoints, folders
 from reward_lens.record.redaction import redact
-from reward_lens.record.rollout import Rollout, View, each_row, evaluate
-from reward_lens.record.schema import FEATURE, MANIFEST, SCHEMAS
+from reward_lens.record.rollout import View, each_row, evaluate
+from reward_lens.record.schema import ANCHOR, FEATURE, SCHEMAS
+from reward_lens.recorder import resuming
+from reward_lens.recorder.options import Options
 from reward_lens.result import bullets, plain, printable
+from reward_lens.wording.notes import say
 
 logger = logging.getLogger("reward_lens")
 
@@ -44,45 +48,75 @@ class Fault(NamedTuple):
 
 
 class Session:
-    """Opens the record for a run that starts at `step`, with weights whose digest is `weights`.
+    """Begins a new record at a path, or goes on from an entry of an earlier one.
 
-    A run that starts from a checkpoint of the record continues its chain. Any other run gets a new
-    record: at `path`, or at `path-2` and so on if `path` is the default and is taken. A host that
-    does not know its step gives None, and the weights alone then say where it stands.
+    Args:
+        facts: Of the `start` entry.
+        allows_gaps: Whether to train on while the disk refuses writes. Otherwise that is an error.
+
+    Attributes:
+        rows, groups, batches: The next number of each.
     """
 
     def __init__(
         self,
-        path: Path,
-        is_default: bool,
+        origin: Path | resuming.Point,
         features: Mapping[str, Feature],
+        step: int,
+        facts: dict[str, Any],
+        allows_gaps: bool = True,
+    ) -> None:
+        self.features, self.step, self.recording = features, step, True
+        self.rows = self.groups = self.batches = 0
+        self._allows_gaps = allows_gaps
+        self._faults: set[str] = set()
+        self._gap: dict[str, int] | None = None
+        self._has_had_gap = False
+        if isinstance(origin, Path):
+            self.writer = Writer(origin)
+            self.writer.note("start", step, **plain(facts))
+            return
+        earlier, parent = origin
+        resuming.check_tail(earlier)
+        was_torn = earlier.is_torn
+        self.writer = Writer(earlier.path, resume=True, keep=earlier.intact_entries)
+        self.writer.note("start", step, **plain(facts), parent=parent.hash)
+        self.rows, self.groups, self.batches = resuming.counters(Record(earlier.path))
+        if was_torn:
+            warn(say("resumed_torn", step=step))
+
+    @classmethod
+    def of_run(
+        cls,
+        options: Options,
+        default: Path,
         step: int | None,
         weights: str | None,
         config: dict[str, Any],
-    ) -> None:
-        self.features = features
-        self.recording = True
-        self.rows = self.groups = self.batches = 0
-        self._faults: set[str] = set()
-        places = folders.runs_beside(path) if is_default else [path]
-        found = _find_checkpoint(places, step, weights) if weights and step != 0 else None
-        facts = {"weights": weights, "config": plain(config)}
-        if found:
-            self._resume(*found, facts)
-            return
-        self.step = step or 0
-        self.writer = Writer(folders.first_free(path) if is_default else path)
-        self.writer.note("start", self.step, **facts)
+    ) -> Session:
+        """For a run that starts at `step`, with weights whose digest is `weights`.
+
+        A run that starts from a checkpoint of the record continues its chain. Any other run gets a
+        new record: at the user's path, or else at the first free name after `default`. A host that
+        does not know its step gives None, and the weights alone then say where it stands.
+        """
+        places = [options.path] if options.path else folders.runs_beside(default)
+        facts = {"weights": weights, "config": config}
+        if weights and step != 0 and (point := resuming.at_checkpoint(places, step, weights)):
+            return cls(point, options.features, point.entry.core["step"], facts)
+        path = options.path or folders.first_free(default)
+        session = cls(path, options.features, step or 0, facts)
         if step:
-            warn(f"No record holds this checkpoint, so a new one begins in {self.writer.path}.")
-        elif is_default and places:
-            warn(f"{places[0]} holds an earlier run. This one is recorded in {self.writer.path}.")
+            warn(say("no_checkpoint", path=path))
+        elif places and not options.path:
+            warn(say("earlier_run", earlier=places[0], path=path))
+        return session
 
     @contextmanager
     def guard(self, part: str, essential: bool = False) -> Iterator[None]:
         """Contain a fault: warn once, mark the record and let training go on.
 
-        After an essential part fails nothing more is recorded, so that the record has no holes.
+        After an essential part fails nothing more is recorded, since it would not be sound.
         """
         try:
             yield
@@ -96,25 +130,24 @@ class Session:
         part, message, cause, essential = fault
         if part not in self._faults:
             self._faults.add(part)
-            outcome = "The record ends here" if essential else "Recording goes on"
-            warn(
-                f"The audit's {part} failed at step {self.step}: {message}. {outcome}, and "
-                "training is unaffected."
-            )
-            with suppress(OSError, ValueError):
+            code = "fault_ends" if essential else "fault_passes"
+            warn(say(code, part=part, step=self.step, message=message))
+            with suppress(ValueError):
                 # The message may hold paths or credentials, so only its type is stored.
-                self.writer.note("fault", self.step, part=part, error=cause, stopped=essential)
+                self.note("fault", part=part, error=cause, stopped=essential)
         if essential:
             self.recording = False
 
-    def add_rollouts(self, rows: pa.RecordBatch, groups: int) -> pa.RecordBatch:
-        """Store a batch. Returns it with the user's features added."""
-        rows = self.with_features(rows, Rollout)
-        self.writer.append("rollouts", self.step, rows)
-        self.rows += rows.num_rows
-        self.groups += groups
-        self.batches += 1
-        return rows
+    def note(self, kind: str, **facts: Any) -> bool:
+        """Append a ledger entry. Returns whether the disk took it."""
+        return self._write(partial(self.writer.note, kind, self.step, **facts), self.step)
+
+    def append(self, table: str, step: int, rows: pa.RecordBatch, numbered: int = 0) -> None:
+        """`numbered` counts those of the rows that updates and probes refer to by number."""
+        self._write(partial(self.writer.append, table, step, rows), step, numbered)
+
+    def add_rows(self, table: str, *rows: dict[str, Any]) -> None:
+        self.append(table, rows[0]["step"], pa.RecordBatch.from_pylist(rows, SCHEMAS[table]))
 
     def with_features(self, rows: pa.RecordBatch, view: View) -> pa.RecordBatch:
         for name, feature in self.features.items():
@@ -128,17 +161,25 @@ class Session:
             rows = rows.append_column(FEATURE + name, pa.array(values, pa.float64()))
         return rows
 
-    def add_rows(self, table: str, *rows: dict[str, Any]) -> None:
-        self.writer.append(table, rows[0]["step"], pa.RecordBatch.from_pylist(rows, SCHEMAS[table]))
+    def sync(self) -> None:
+        self._write(self.writer.sync, self.step)
+
+    def anchor(self, checkpoint: Path) -> None:
+        """Bind a saved checkpoint's files to the chain, and leave the head beside them."""
+        if self.note("checkpoint", files=checkpoints.digests(checkpoint), complete=True):
+            self.sync()
+            anchor = {"step": self.step, "head": self.writer.head}
+            (checkpoint / ANCHOR).write_text(json.dumps(anchor) + "\n")
 
     def close(self) -> None:
         self.recording = False
-        with self.guard("closing of the record"):
+        with self.guard("closing of the record") if self._allows_gaps else nullcontext():
+            self._write(lambda: None, self.step)  # marks a gap that is still open
             self.writer.close()
 
     def print_summary(self, findings: Iterable[str] = ()) -> None:
         path = printable(self.writer.path)
-        faults = (f"The audit's {part} failed." for part in sorted(self._faults))
+        faults = (say("failed", part=part) for part in sorted(self._faults))
         lines = [
             f"Audit record: {path}",
             f"Head: {self.writer.head}",
@@ -148,33 +189,19 @@ class Session:
         with suppress(OSError, UnicodeError):  # a closed or narrow stream must not end the run
             print("\n".join(filter(None, lines)))
 
-    def _resume(self, earlier: Record, checkpoint: Entry, facts: dict[str, Any]) -> None:
-        self.step, was_torn = checkpoint.core["step"], bool(earlier.problems)
-        self.writer = Writer(earlier.path, resume=True, keep=earlier.surviving_entries())
-        self.writer.note("start", self.step, **facts, parent=checkpoint.hash)
-        if was_torn:
-            warn(
-                f"The record was torn after its last checkpoint, and goes on from step {self.step}."
-            )
-        record = Record(self.writer.path)
-        batches = record.table("transitions" if record.is_control else "rollouts")["batch"]
-        self.rows = len(batches) - batches.null_count
-        if self.rows:
-            self.batches = batches.drop_null()[-1].as_py() + 1
-        if self.rows and not record.is_control:
-            self.groups = record.table("rollouts")["group"][-1].as_py() + 1
-
-
-def _find_checkpoint(
-    places: list[Path], step: int | None, weights: str
-) -> tuple[Record, Entry] | None:
-    """The latest record that saved these weights at this step, and the entry that says so."""
-    for place in places:
-        if not (place / MANIFEST).exists():
-            continue
-        record = Record(place)
-        for entry in reversed(record.entries):
-            at = entry.core["step"] if step is None else step
-            if entry.core == {"kind": "weights", "step": at, "weights": weights}:
-                return record, entry
-    return None
+    def _write(self, write: Callable[[], None], step: int, numbered: int = 0) -> bool:
+        """Nothing follows a refused write until the ledger has an entry for the gap."""
+        try:
+            if self._gap:
+                self.writer.note("gap", self.step, **self._gap)
+                self._gap = None
+            write()
+        except OSError as error:
+            if not self._allows_gaps:
+                raise
+            if not self._has_had_gap:
+                warn(say("disk_full", step=self.step, reason=error.strerror or error))
+            gap, self._has_had_gap = self._gap or {"since": step, "numbered": 0}, True
+            self._gap = {"since": min(gap["since"], step), "numbered": gap["numbered"] + numbered}
+            return False
+        return True

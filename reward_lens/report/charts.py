@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from reward_lens.measure.reconcile.budget import FeatureClosure
 from reward_lens.measure.movement.curve import Curve
+from reward_lens.measure.reconcile.budget import FeatureClosure
 from reward_lens.measure.reconcile.lande import Lande
 
 UP, DOWN, INK, GREY = "#b4531a", "#2563a8", "#1f2933", "#8793a1"

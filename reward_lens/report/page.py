@@ -9,16 +9,15 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from reward_lens.measure.analysis import Analysis
-from reward_lens.wording.books import MEANINGS, TERMS
-from reward_lens.result import Foremost
 from reward_lens.errors import InputError
+from reward_lens.measure.analysis import Analysis
 from reward_lens.measure.diagnose.examination import Examination
 from reward_lens.measure.frame.run import Features
-from reward_lens.stats.estimates import Estimate
 from reward_lens.record import RecordLike, open_record
 from reward_lens.report import charts
-from reward_lens.result import printable
+from reward_lens.result import Foremost, printable
+from reward_lens.stats.estimates import Estimate
+from reward_lens.wording.books import MEANINGS, TERMS
 
 SIGNATURE = '<meta name="generator" content="reward-lens">'
 

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from reward_lens.rules.policy.fused import BlindSpotError, FusedPolicy
+from reward_lens.rules.policy.fused import BlindSpotError, Explanation, FusedPolicy
 
 if TYPE_CHECKING:
-    from reward_lens.rules.auditing.audit import audit
+    from reward_lens.rules.auditing.audit import RuleAudit, audit
     from reward_lens.rules.fusion.search import fuse
 
-__all__ = ["BlindSpotError", "FusedPolicy", "audit", "fuse"]
-_HOMES = {"audit": "auditing", "fuse": "fusion"}
+__all__ = ["BlindSpotError", "Explanation", "FusedPolicy", "RuleAudit", "audit", "fuse"]
+_HOMES = {"RuleAudit": "auditing.audit", "audit": "auditing.audit", "fuse": "fusion.search"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,7 @@
 """Sums and centring over runs of consecutive rows, such as the rollouts of one prompt."""
 
+from collections.abc import Hashable, Iterable
+
 import numpy as np
 
 from reward_lens.stats.estimates import divide
@@ -47,3 +49,14 @@ class Groups:
     def spread(self, values: np.ndarray) -> np.ndarray:
         """Each group's sample standard deviation, 0 where it has fewer than two values."""
         return np.sqrt(divide(self.sum(self.centre(values) ** 2), self.dof(values)))
+
+
+def together(
+    labels: Iterable[Hashable], steps: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The order that puts rows by step and then by label, and each row's group in that order."""
+    codes: dict[Hashable, int] = {}
+    keys = labels if steps is None else zip(steps.tolist(), labels, strict=True)
+    code = np.fromiter((codes.setdefault(key, len(codes)) for key in keys), np.int64)
+    order = np.lexsort((code,) if steps is None else (code, steps))
+    return order, Groups(code[order]).index

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from scipy import stats
 
+from reward_lens.envs.replay import replay
 from reward_lens.probe import weights
 from reward_lens.record import open_record
 from reward_lens.rules.episodes.actors import Actor
 from reward_lens.rules.episodes.evaluation import evaluate
-from reward_lens.rules.policy.fused import FusedPolicy
-from reward_lens.rules.fusion.protocol import training_return
-from reward_lens.envs.replay import replay
 from reward_lens.rules.episodes.seeds import EVALUATION
-from reward_lens.rules.policy.symbolizers import Grid
 from reward_lens.rules.episodes.task import Task, states_of
 from reward_lens.rules.episodes.traces import Trace, read_trace
+from reward_lens.rules.fusion.protocol import training_return
+from reward_lens.rules.policy.fused import FusedPolicy
+from reward_lens.rules.policy.symbolizers import Grid
 from reward_lens.study import reinforce
 from reward_lens.study.reinforce import Agent, Arm, Observer
 

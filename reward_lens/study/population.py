@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from reward_lens.rules.fusion import protocol
-from reward_lens.rules.episodes.actors import Actor, ensemble
 from reward_lens.rules.auditing.agreement import FreshStates, opportunity
 from reward_lens.rules.auditing.audit import audit
-from reward_lens.rules.policy.banks import Labels
 from reward_lens.rules.auditing.coding import code_trace
-from reward_lens.rules.episodes.evaluation import evaluate
 from reward_lens.rules.auditing.lookahead import look_ahead
-from reward_lens.rules.policy.fused import FusedPolicy
-from reward_lens.rules.policy.symbolizers import Grid
+from reward_lens.rules.episodes.actors import Actor, ensemble
+from reward_lens.rules.episodes.evaluation import evaluate
 from reward_lens.rules.episodes.task import Policy, Task
 from reward_lens.rules.episodes.traces import read_trace
+from reward_lens.rules.fusion import protocol
+from reward_lens.rules.policy.banks import Labels
+from reward_lens.rules.policy.fused import FusedPolicy
+from reward_lens.rules.policy.symbolizers import Grid
 from reward_lens.study.arms import RECORD, load_actor
 
 STRICT_CONFIDENCE = 0.9

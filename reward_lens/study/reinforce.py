@@ -10,8 +10,8 @@ from scipy import signal
 from torch import nn
 
 from reward_lens.rules.episodes.actors import Actor
-from reward_lens.rules.policy.banks import Rule, admit
 from reward_lens.rules.fusion.protocol import RANDOM_EPISODES
+from reward_lens.rules.policy.banks import Rule, admit
 from reward_lens.rules.policy.symbolizers import Grid
 from reward_lens.tap.wrapper import AuditWrapper
 

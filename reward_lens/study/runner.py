@@ -18,9 +18,9 @@ from reward_lens.progress import progress
 from reward_lens.record.folders import is_free
 from reward_lens.result import Result, plain, table
 from reward_lens.rules.auditing.critics import BACKUPS
-from reward_lens.rules.fusion.protocol import quartile_grid
 from reward_lens.rules.episodes.seeds import require_disjoint
 from reward_lens.rules.episodes.task import Task
+from reward_lens.rules.fusion.protocol import quartile_grid
 from reward_lens.study import claims, figures, tables
 from reward_lens.study.arms import run_arm
 from reward_lens.study.gates import run_game

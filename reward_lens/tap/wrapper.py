@@ -10,15 +10,16 @@ import gymnasium
 import numpy as np
 import torch
 
+from reward_lens.envs.identity import identify
 from reward_lens.errors import InputError
 from reward_lens.record import Feature, Record
-from reward_lens.envs.identity import identify
 from reward_lens.recorder.control.recorder import Recorder
 from reward_lens.recorder.options import Options
 from reward_lens.recorder.schedule import Every
+from reward_lens.wording.notes import coded
 
 LONGEST_BATCH = 100_000
-NO_PROBES = "A hand-written loop is not probed."
+NO_PROBES = coded("own_loop")
 
 
 class AuditWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):

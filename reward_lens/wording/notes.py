@@ -77,6 +77,7 @@ _WHY_NOT_PROBED = {
     "sharded": "FSDP2 hides the gradients of the loss's parts. DDP gives the full budget.",
     "unknown_optimizer": "{name}'s step cannot be rebuilt. Use Adam, AdamW, RMSprop or SGD.",
     "reentrant": "Reentrant checkpointing hides the loss's parts. Set use_reentrant=False.",
+    "untrained": "Nothing was trained.",
     "own_loop": "A hand-written loop is not probed.",
     "other_algorithm": "Only PPO and A2C are probed, not {name}.",
     "lone_transition": "A buffer of one transition has nothing to compare. Raise n_steps.",

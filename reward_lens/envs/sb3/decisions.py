@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from stable_baselines3.common.utils import obs_as_tensor
 
-from reward_lens.record.spaces import MOST_VALUES, describe
 from reward_lens.envs.sb3 import settings
+from reward_lens.record.spaces import MOST_VALUES, describe
 
 MOST_A_BATCH, ONE_IN = 8, 256
 

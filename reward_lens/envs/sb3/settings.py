@@ -8,6 +8,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from torch.optim import Optimizer
 
 from reward_lens.probe import optimizer, weights
+from reward_lens.wording.notes import coded
 
 ALGORITHMS = {
     name: getattr(stable_baselines3, name) for name in ["A2C", "DDPG", "DQN", "PPO", "SAC", "TD3"]
@@ -48,7 +49,4 @@ def describe(model: Any) -> dict[str, Any]:
     }
     if isinstance(model, OnPolicyAlgorithm):
         return config | {"optimizer": optimizer.describe(model.policy.optimizer)}
-    return config | {
-        "no_selection": f"{name} learns off-policy from a replay buffer, so no transition has an "
-        "advantage. Its record supports verify, replay and movement."
-    }
+    return config | {"no_selection": coded("off_policy", name=name)}

@@ -3,21 +3,17 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
+from reward_lens.measure.diagnose.length import length_faults
+from reward_lens.measure.diagnose.signal import Diagnosis, signal_faults
+from reward_lens.measure.discovery.findings import Discovery
+from reward_lens.measure.frame.run import Run
+from reward_lens.measure.reconcile.books import Reconciliation
+from reward_lens.measure.reconcile.forces import Forces
+from reward_lens.result import Result, arrow_table, bullets, noted
 from reward_lens.wording import findings
 from reward_lens.wording.books import NO_FAULT
-from reward_lens.result import arrow_table
-from reward_lens.measure.reconcile.forces import Forces
-import pyarrow as pa
-from reward_lens.measure.diagnose.signal import Diagnosis, signal_faults
-from reward_lens.measure.discovery.findings import Discovery, discover_in, excerpt
-from reward_lens.measure.reconcile.forces import measure_forces
-from reward_lens.measure.diagnose.length import length_faults
-from reward_lens.measure.movement.paired import read_probes
-from reward_lens.measure.reconcile.books import Reconciliation, reconcile_run
-from reward_lens.measure.frame.run import Features, Run
-from reward_lens.record import RecordLike
-from reward_lens.result import Result, bullets, noted
 
 SHOWN_PROMPTS = 50
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from reward_lens.stats.estimates import Estimate
 from reward_lens.measure.diagnose.signal import Diagnosis
-from reward_lens.measure.reconcile.forces import Forces
-from reward_lens.measure.reconcile.books import Reconciliation
 from reward_lens.measure.frame.run import Run
-from reward_lens.stats.estimates import block_bootstrap
+from reward_lens.measure.reconcile.books import Reconciliation
+from reward_lens.measure.reconcile.forces import Forces
+from reward_lens.stats.estimates import Estimate, block_bootstrap
 
 RATE = 0.001  # for each of the five tests here
 SMALLEST_BIAS = 0.2  # as a share of the rewards' own selection on length

@@ -1,19 +1,16 @@
 """Faults in the training signal, each with its evidence and the setting to change."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import combinations
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain, combinations
+from typing import Any
 
 import numpy as np
 
-from reward_lens.wording.diagnoses import Told, tell
-from collections.abc import Mapping
-from typing import Any
-from dataclasses import replace
-from itertools import chain
 from reward_lens.measure.frame.run import Run
-from reward_lens.stats.estimates import ratio_of_sums
 from reward_lens.result import Result, bullets
+from reward_lens.stats.estimates import ratio_of_sums
+from reward_lens.wording.diagnoses import Told, tell
 
 CONFLICT_RATE = 0.005
 WEAKEST_CONFLICT = 0.1
@@ -70,7 +67,9 @@ def signal_faults(run: Run, rate: float = CONFLICT_RATE) -> Iterator[Diagnosis]:
     """The checks that need only rollouts and updates, so that they can also run live."""
     for stretch, own in reversed(run.by_stretch):
         steps = None if own is run else (stretch.start, stretch.stop)
-        found = chain(_conflicts(own, rate / len(run.stretches)), *(check(own) for check in _CHECKS))
+        found = chain(
+            _conflicts(own, rate / len(run.stretches)), *(check(own) for check in _CHECKS)
+        )
         yield from (replace(diagnosis, steps=steps) for diagnosis in found)
 
 

@@ -1,28 +1,24 @@
 """Find the words and short phrases that the reward is selecting, with no features given."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
-
-from reward_lens.wording import findings as wording
-from reward_lens.result import arrow_table
-from reward_lens.measure.frame.blocks import excerpt
-from reward_lens.measure.movement.routes import FeatureMovement
 import pyarrow as pa
-from collections.abc import Callable
-from reward_lens.errors import InputError
+
+from reward_lens.measure.discovery.phrases import Counts, locate
+from reward_lens.measure.discovery.scan import Pick, Scan
+from reward_lens.measure.frame.blocks import excerpt
+from reward_lens.measure.frame.run import Run
 from reward_lens.measure.movement.batch import BatchMeans
 from reward_lens.measure.movement.curve import Curve
+from reward_lens.measure.movement.routes import FeatureMovement
 from reward_lens.measure.movement.totals import move
-from reward_lens.measure.discovery.phrases import Counts, locate
-from reward_lens.measure.frame.run import Run
-from reward_lens.measure.discovery.scan import Pick, Scan
 from reward_lens.measure.selection.differential import main_source
+from reward_lens.result import Result, arrow_table, bullets, noted
 from reward_lens.stats.estimates import Estimate, divide, ratio_of_sums
-from reward_lens.record import RecordLike
-from reward_lens.result import Result, bullets, noted
+from reward_lens.wording import findings as wording
 
 FALSE_DISCOVERY_RATE = 0.02
 SHOWN_VARIANTS = 5

@@ -1,15 +1,15 @@
 """Pick the phrases that the advantage depends on, beyond length and beyond each other."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse, special
 
-from reward_lens.stats.groups import Groups
 from reward_lens.measure.discovery.phrases import Counts, Phrase
 from reward_lens.measure.frame.run import Run
 from reward_lens.stats.estimates import divide
+from reward_lens.stats.groups import Groups
 
 SHORTLIST = 200
 MOST_FINDINGS = 20
@@ -130,7 +130,13 @@ class Scan:
         tested: How many phrases those in `counts` were chosen from, if they were.
     """
 
-    def __init__(self, run: Run, counts: Counts, tested: int | None = None, eligible: Callable[[Phrase], bool] | None = None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        counts: Counts,
+        tested: int | None = None,
+        eligible: Callable[[Phrase], bool] | None = None,
+    ) -> None:
         self.run, self.counts, self.controls = run, counts, Controls(run)
         self._residual = self.controls.remove_from(run.advantage)
         self._scores = self._score(counts.matrix)
@@ -176,7 +182,15 @@ class Scan:
             merged = passing & (scores.p_value > limit)
             merged[best] = self._open[columns[best]] = False
             variants = [self.counts.phrase(column) for column in columns[merged]]
-            yield Pick(phrase=self.counts.phrase(columns[best]), column=int(columns[best]), variants=variants, counts=counts, own=own, residual=residual, p_value=p_value)
+            yield Pick(
+                phrase=self.counts.phrase(columns[best]),
+                column=int(columns[best]),
+                variants=variants,
+                counts=counts,
+                own=own,
+                residual=residual,
+                p_value=p_value,
+            )
 
     def _score(self, counts: sparse.csr_array) -> Scores:
         # An advantage that is fully explained leaves only rounding.

@@ -98,7 +98,9 @@ class Tally:
             sums = [(name, "sum") for name in joined.column_names[1:]]
             table = joined.group_by("phrase", use_threads=False).aggregate(sums)
             table = table.rename_columns(joined.column_names)
-            merit = np.where(table["striking"].to_numpy() > 0, math.inf, table["holders"].to_numpy())
+            merit = np.where(
+                table["striking"].to_numpy() > 0, math.inf, table["holders"].to_numpy()
+            )
             kept = np.argsort(-merit, kind="stable")[: phrases.MOST_PHRASES]
             self._tables = [table.take(kept)]
         return self._tables[0]

@@ -5,18 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-
-from reward_lens.wording.notes import say
-from reward_lens.measure.analysis import Analysis
-from reward_lens.result import arrow_table
 import pyarrow as pa
+
 from reward_lens.errors import InputError
+from reward_lens.measure.analysis import Analysis
 from reward_lens.measure.efficiency import crossfit
-from reward_lens.stats.groups import Groups
 from reward_lens.measure.frame.run import Features, Run
+from reward_lens.record import Record, RecordLike
+from reward_lens.result import Result, arrow_table, noted, require_choice, table
 from reward_lens.stats.estimates import UNKNOWN, Estimate, divide, ratio_of_sums
-from reward_lens.record import Record, RecordLike, open_record
-from reward_lens.result import Result, noted, require_choice, table
+from reward_lens.stats.groups import Groups
+from reward_lens.wording.notes import say
 
 MOST_ROLLOUTS = 4096
 SPARE = 4
@@ -53,7 +52,9 @@ class MetricG(Result):
         return noted(self.notes, table(header, rows))
 
     def to_table(self) -> pa.Table:
-        return arrow_table({"feature": n, "heritability": h2} for n, h2 in self.heritability.items())
+        return arrow_table(
+            {"feature": n, "heritability": h2} for n, h2 in self.heritability.items()
+        )
 
 
 def metric_g(

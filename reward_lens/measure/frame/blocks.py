@@ -85,7 +85,9 @@ class TextBlock(Block):
         code = coded.indices.to_numpy()[groups.index]
         is_later = np.arange(len(code)) != groups.starts[groups.index]
         return {DEFAULT + name: values for name, values in self.cut.features().items()} | {
-            "prompt": pa.array(map(excerpt, prompts), pa.string()).take(pa.array(code, mask=is_later)),
+            "prompt": pa.array(map(excerpt, prompts), pa.string()).take(
+                pa.array(code, mask=is_later)
+            ),
             "prompt_digest": np.frombuffer(digests, np.int64)[code],
         }
 
@@ -98,9 +100,9 @@ def excerpt(text: str, middle: int | None = None) -> str:
     return before + text[start : start + EXCERPT] + after
 
 
-def floats(column: pa.ChunkedArray) -> np.ndarray:
+def floats(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """With NaN for null."""
-    return column.cast(pa.float64()).to_numpy()
+    return column.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def prefixed(rows: pa.Table, prefix: str) -> dict[str, np.ndarray]:

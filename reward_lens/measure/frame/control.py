@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reward_lens.measure.frame.blocks import floats, prefixed
-from reward_lens.stats.groups import Groups
 from reward_lens.measure.frame.run import Frame, Run
-from reward_lens.stats.estimates import block_labels, divide
 from reward_lens.record.schema import FEATURE
+from reward_lens.record.transition import matrix, successors
+from reward_lens.stats.estimates import block_labels, divide
+from reward_lens.stats.groups import Groups
 from reward_lens.wording.notes import say
-from reward_lens.record.transition import matrix, successors, transition_view
 
 SMALLEST_POOL, MOST_POOLS = 256, 100
 UNITS = 32  # into which one probe's transitions are split, to measure their scatter
@@ -28,7 +28,9 @@ class ControlRun(Run):
     states_drift = has_critic = True
     loss_tilt = None  # a minibatch weights its transitions alike
 
-    def __init__(self, frame: Frame, action_space: Mapping[str, Any], numbering: np.ndarray) -> None:
+    def __init__(
+        self, frame: Frame, action_space: Mapping[str, Any], numbering: np.ndarray
+    ) -> None:
         rows = frame.rows
         is_on_policy = rows["batch"].null_count < rows.num_rows
         if is_on_policy:

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import linalg, sparse
 
-from reward_lens.measure.movement.curve import piece_count
 from reward_lens.measure.frame.run import Run
+from reward_lens.measure.movement.curve import piece_count
 from reward_lens.stats.estimates import divide, window_sum
 
 NEIGHBOUR_GROUPS = 40

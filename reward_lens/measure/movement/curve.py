@@ -26,7 +26,9 @@ class Curve(Result):
         return table(header, [(step, f"{level:.6g}", f"{se:.2g}") for step, level, se in rows])
 
     def to_table(self) -> pa.Table:
-        return pa.table({"step": self.steps, "level": self.level, "change_stderr": self.change_stderr})
+        return pa.table(
+            {"step": self.steps, "level": self.level, "change_stderr": self.change_stderr}
+        )
 
 
 class Changes(NamedTuple):

@@ -1,17 +1,15 @@
 """The paired route: movement from the scores of a fresh batch, with no second sample."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from reward_lens.measure.movement.curve import Changes
-from reward_lens.stats.groups import Groups
-from reward_lens.measure.frame.run import NEIGHBOURS, Run
-from reward_lens.stats.estimates import divide, rms, running_total, window_sum
 from reward_lens.measure.frame.probes import Probe
+from reward_lens.measure.frame.run import NEIGHBOURS, Run
+from reward_lens.measure.movement.curve import Changes
+from reward_lens.stats.estimates import divide, running_total, window_sum
+from reward_lens.stats.groups import Groups
 
 
 def observed_change(run: Run, probe: Probe, rollouts: int | None = None) -> np.ndarray:

@@ -7,12 +7,12 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
+from reward_lens.measure.frame.run import Run
 from reward_lens.measure.movement.batch import BatchMeans
 from reward_lens.measure.movement.curve import Changes, Curve, Fit
 from reward_lens.measure.movement.paired import PairedSpans
-from reward_lens.measure.frame.run import Run
-from reward_lens.stats.estimates import UNKNOWN, ZERO, Estimate, running_total, satterthwaite
 from reward_lens.result import Result, table
+from reward_lens.stats.estimates import UNKNOWN, ZERO, Estimate, running_total, satterthwaite
 
 DISAGREEMENT_RATE = 0.01  # how often a run's routes are said to disagree when they do not
 
@@ -145,7 +145,9 @@ class Routes:
             tuple(np.sqrt(running_total(pieces.variance)).tolist()),
         )
         spans = Spans(changes, paired.dof, paired.flags)
-        return replace(self.by_batch(), total=total, route="paired", paired=total, curve=curve, spans=spans)
+        return replace(
+            self.by_batch(), total=total, route="paired", paired=total, curve=curve, spans=spans
+        )
 
     @cached_property
     def _alone(self) -> Fit:

@@ -1,25 +1,20 @@
 """Effect: how far each feature's mean moved, by the best route that the record supports."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-
-from reward_lens.wording.notes import say
-from reward_lens.measure.frame.probes import Probe
-from reward_lens.stats.estimates import Estimate
-from reward_lens.result import arrow_table
-from collections.abc import Callable
 import pyarrow as pa
-from reward_lens.errors import InputError
+
+from reward_lens.measure.frame.probes import Probe
+from reward_lens.measure.frame.run import Run
 from reward_lens.measure.movement.batch import BatchMeans
-from reward_lens.measure.reconcile.forces import Forces, measure_forces
 from reward_lens.measure.movement.paired import PairedSpans
 from reward_lens.measure.movement.routes import FeatureMovement, Routes
-from reward_lens.measure.frame.run import Features, Run
-from reward_lens.record import RecordLike
-from reward_lens.result import PerFeature, noted, require_choice, table
+from reward_lens.result import PerFeature, arrow_table, noted, table
+from reward_lens.stats.estimates import Estimate
+from reward_lens.wording.notes import say
 
 Route = Literal["auto", "batch"]
 FEWEST_TRUSTED = 0.9  # of the spans, where they alone give the total

@@ -1,30 +1,24 @@
 """All the books at once: what was selected, what moved, and whether the two add up."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from reward_lens.wording.notes import say
-from reward_lens.wording import books as wording
-from reward_lens.result import arrow_table
 import pyarrow as pa
-from dataclasses import replace
-from reward_lens.measure.reconcile import budget
-from reward_lens.measure.reconcile import lande
+
+from reward_lens.measure.frame.run import Run
 from reward_lens.measure.movement.batch import BatchMeans
+from reward_lens.measure.movement.totals import Movement
+from reward_lens.measure.reconcile import budget, lande
 from reward_lens.measure.reconcile.budget import FeatureClosure
 from reward_lens.measure.reconcile.closure import Verdict
-from reward_lens.measure.reconcile.cost import Cost, cost_of
-from reward_lens.measure.reconcile.forces import Forces, measure_forces
+from reward_lens.measure.reconcile.cost import Cost
+from reward_lens.measure.reconcile.forces import Forces
 from reward_lens.measure.reconcile.lande import Lande
-from reward_lens.measure.movement.totals import Movement, move
-from reward_lens.measure.movement.paired import Probe, read_probes
-from reward_lens.measure.frame.run import Features, Run
-from reward_lens.measure.selection.differential import Selection, select
-from reward_lens.record import RecordLike
+from reward_lens.measure.selection.differential import Selection
 from reward_lens.record.schema import REWARD
-from reward_lens.result import PerFeature, bullets, noted, table
+from reward_lens.result import PerFeature, arrow_table, bullets, noted, table
+from reward_lens.wording import books as wording
+from reward_lens.wording.notes import say
 
 SELECTED_RATE = 0.01  # how often a run with random rewards is said to select a behaviour
 _WORST_FIRST: tuple[Verdict, ...] = ("unmodelled", "incomplete", "over", "closed", "undetermined")

@@ -5,16 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-
-from reward_lens.wording.notes import say
-from reward_lens.wording import books as wording
-from reward_lens.result import arrow_table
 import pyarrow as pa
-from reward_lens.measure.reconcile import closure
+
+from reward_lens.measure.frame.run import Run
 from reward_lens.measure.movement.batch import BatchMeans
+from reward_lens.measure.reconcile import closure
 from reward_lens.measure.reconcile.closure import Outcome, Verdict
 from reward_lens.measure.reconcile.forces import DIRECTION_OF, TERMS, Forces, terms_of
-from reward_lens.measure.frame.run import Run
+from reward_lens.result import Result, arrow_table, bullets, sections, table
 from reward_lens.stats.estimates import (
     UNKNOWN,
     ZERO,
@@ -24,7 +22,8 @@ from reward_lens.stats.estimates import (
     satterthwaite,
     t_quantile,
 )
-from reward_lens.result import Result, bullets, sections, table
+from reward_lens.wording import books as wording
+from reward_lens.wording.notes import say
 
 # Rounding of the gradients, as a share of the terms that they add up to.
 ROUNDING = {"float32": 1e-4, "16-bit": 0.01}

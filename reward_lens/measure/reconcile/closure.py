@@ -6,8 +6,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import special
 
-from reward_lens.wording.notes import say
-from reward_lens.stats.groups import Groups
 from reward_lens.stats.estimates import (
     UNKNOWN,
     Estimate,
@@ -16,6 +14,8 @@ from reward_lens.stats.estimates import (
     rms,
     t_quantile,
 )
+from reward_lens.stats.groups import Groups
+from reward_lens.wording.notes import say
 
 Verdict = Literal["closed", "unmodelled", "incomplete", "over", "undetermined"]
 
@@ -131,7 +131,9 @@ def batch_closure(level: np.ndarray, batch: np.ndarray, features: int) -> Outcom
     )
     return Outcome(
         "excess" if excess else "over" if ratio < quantile(alpha) else "closed",
-        ratio=Estimate(float(ratio), ratio * math.sqrt(2 / scatter_dof + 2 / within_dof), low, high),
+        ratio=Estimate(
+            float(ratio), ratio * math.sqrt(2 / scatter_dof + 2 / within_dof), low, high
+        ),
         composed_variance=float(composed),
         unexplained_rms=math.sqrt(max(composed * (ratio - 1), 0) + (drift / merged) ** 2),
         detectable_u=min(floors),

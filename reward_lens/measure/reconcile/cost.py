@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reward_lens.wording.notes import say
-from reward_lens.wording import books as wording
-from reward_lens.stats.groups import Groups
 from reward_lens.measure.frame.probes import Probe
-from reward_lens.measure.frame.run import NEIGHBOURS, Features, Run
-from reward_lens.stats.estimates import UNKNOWN, Estimate, inverse_covariance, ratio_of_sums
-from reward_lens.record import RecordLike
+from reward_lens.measure.frame.run import NEIGHBOURS, Run
 from reward_lens.result import Result, bullets
+from reward_lens.stats.estimates import UNKNOWN, Estimate, inverse_covariance, ratio_of_sums
+from reward_lens.stats.groups import Groups
+from reward_lens.wording import books as wording
+from reward_lens.wording.notes import say
 
 
 @dataclass(frozen=True, repr=False)

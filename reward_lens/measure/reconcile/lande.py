@@ -1,19 +1,17 @@
 """Lande's slope: observed movement regressed on the movement that G·C⁺·S predicts."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
-from reward_lens.wording.notes import say
-from reward_lens.wording import books as wording
-from reward_lens.record.settings import Optimizer
+from reward_lens.measure.frame.run import Run
 from reward_lens.measure.movement.batch import BatchMeans
 from reward_lens.measure.reconcile.forces import WARM_UP, Forces
-from reward_lens.measure.frame.run import Run
+from reward_lens.record.settings import Optimizer
+from reward_lens.result import Result, bullets
 from reward_lens.stats.estimates import (
     UNKNOWN,
     Estimate,
@@ -23,7 +21,8 @@ from reward_lens.stats.estimates import (
     jackknife_ratio,
     running_total,
 )
-from reward_lens.result import Result, bullets
+from reward_lens.wording import books as wording
+from reward_lens.wording.notes import say
 
 FEWEST_SPANS = 6
 PERMUTATIONS = 199
@@ -174,8 +173,24 @@ def _result(fit: Regression, raw: Estimate, observed: np.ndarray, independent: b
     null = Estimate(float(shuffled.mean()), float(shuffled.std()), low, high)
     p_value = (1 + np.count_nonzero(shuffled >= fit.slope.value)) / (1 + PERMUTATIONS)
     points = np.stack([fit.predicted, observed])
-    return Lande(slope=fit.slope, raw_slope=raw, null=null, p_value=p_value, independent=independent, spans=spans, _points=points)
+    return Lande(
+        slope=fit.slope,
+        raw_slope=raw,
+        null=null,
+        p_value=p_value,
+        independent=independent,
+        spans=spans,
+        _points=points,
+    )
 
 
 def absent(reason: str, spans: int) -> Lande:
-    return Lande(slope=UNKNOWN, raw_slope=UNKNOWN, null=UNKNOWN, p_value=math.nan, independent=False, spans=spans, absent=reason)
+    return Lande(
+        slope=UNKNOWN,
+        raw_slope=UNKNOWN,
+        null=UNKNOWN,
+        p_value=math.nan,
+        independent=False,
+        spans=spans,
+        absent=reason,
+    )

@@ -1,23 +1,17 @@
 """Cause: how much the advantage favoured each feature, and which reward function did it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, overload
 
 import numpy as np
-
-from reward_lens.wording.notes import say
-from reward_lens.result import arrow_table
 import pyarrow as pa
-from reward_lens.errors import InputError
-from reward_lens.stats.groups import Groups
-from reward_lens.measure.frame.run import UNATTRIBUTED, Features, Run
-from reward_lens.stats.estimates import UNKNOWN, Estimate, divide, inverse_covariance, ratio_of_sums
-from reward_lens.record import RecordLike
-from reward_lens.record.rollout import with_data_columns
-from reward_lens.record.schema import DATA, REWARD
-from reward_lens.result import PerFeature, Result, noted, printable, table
 
+from reward_lens.measure.frame.run import UNATTRIBUTED, Run
+from reward_lens.record.schema import REWARD
+from reward_lens.result import PerFeature, Result, arrow_table, noted, table
+from reward_lens.stats.estimates import UNKNOWN, Estimate, divide, inverse_covariance, ratio_of_sums
+from reward_lens.stats.groups import Groups
+from reward_lens.wording.notes import say
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,7 +105,9 @@ def select(
 ) -> Selection:
     """Selection under any advantage, on the `chosen` groups or on all."""
     if reason := run.no_selection:
-        unknown = FeatureSelection(mean=UNKNOWN, by_reward={}, direct=None, length_bias=None, spread=0.0, limitation=reason)
+        unknown = FeatureSelection(
+            mean=UNKNOWN, by_reward={}, direct=None, length_bias=None, spread=0.0, limitation=reason
+        )
         return Selection(dict.fromkeys(run.names, unknown), (reason,), {}, 0)
     rows = slice(None) if chosen is None else np.flatnonzero(np.isin(run.groups.index, chosen))
     groups = Groups(run.units[run.groups.index[rows]])

@@ -87,7 +87,9 @@ def select_by(run: Run, column: str, blocks: Sequence[Labels]) -> SelectionByTas
     if run.groups.centre(codes.astype(float)).any():
         raise InputError(f"{column!r} differs within a group. Split by a column of the prompt.")
     tasks = {
-        task: select(run, run.advantage, run.parts, np.flatnonzero(codes[run.groups.starts] == code))
+        task: select(
+            run, run.advantage, run.parts, np.flatnonzero(codes[run.groups.starts] == code)
+        )
         for code, task in enumerate(coded.dictionary.to_pylist())
     }
     return SelectionByTask(column, tasks, tuple(run.notes))

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from reward_lens.errors import InputError
 from reward_lens.probe import weights
 from reward_lens.record import spaces
-from reward_lens.recorder.control.stream import Pending, Stream, as_rows
 from reward_lens.record.transition import transition_view
 from reward_lens.recorder.control.optimizer_hook import OptimizerHook, Row, stepped_by
+from reward_lens.recorder.control.stream import Pending, Stream, as_rows
 from reward_lens.recorder.options import Options
 from reward_lens.recorder.session import Session
 
@@ -51,8 +51,7 @@ class Recorder:
         self._settled: list[Pending] = []
         self._rows: dict[str, list[Row]] = defaultdict(list)
         self.is_open = True
-        path = options.path or folder.absolute() / "audit"
-        self.session = Session(path, options.path is None, options.features, None, digest, config)
+        self.session = Session.of_run(options, folder.absolute() / "audit", None, digest, config)
 
     def watch(
         self,
@@ -107,9 +106,10 @@ class Recorder:
                 for hook in self.hooks:
                     self._bind(hook)
                 if digest:
-                    session.writer.note("weights", session.step, weights=digest)
+                    session.sync()
+                    session.note("weights", weights=digest)
                 if ended:
-                    session.writer.note("end", session.step, weights=digest)
+                    session.note("end", weights=digest)
         session.close()
 
     def _add_update(self, row: Row) -> None:
@@ -118,9 +118,8 @@ class Recorder:
             self._write()
 
     def _bind(self, hook: OptimizerHook) -> None:
-        self.session.writer.note(
+        self.session.note(
             "optimizer",
-            self.session.step,
             name=hook.name,
             parameters=list(hook.parameters),
             weights=weights.digest(hook.parameters),
@@ -134,6 +133,7 @@ class Recorder:
         with session.guard("recording", essential=True):
             if block:
                 rows = session.with_features(as_rows(block, self._layout.width), self._view)
-                session.writer.append("transitions", block[0].step, rows)
+                numbered = rows.num_rows - rows["batch"].null_count
+                session.append("transitions", block[0].step, rows, numbered)
             for table, stored in tables.items():
                 session.add_rows(table, *stored)

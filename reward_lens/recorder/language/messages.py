@@ -1,15 +1,29 @@
-"""Chat messages and dataset rows in the forms that the rollouts table stores."""
+"""Prompts, completions and dataset rows in the forms that the rollouts table stores."""
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+LARGEST_DATUM = 2**16  # bytes of JSON, for a list, a dict or an array
 
-def as_json(value: Any) -> str | None:
-    """None for plain text, and for nothing."""
-    if not value or isinstance(value, str):
-        return None
-    # An image's repr holds its address, which would make equal runs differ.
-    return json.dumps(value, default=lambda other: f"<{type(other).__name__}>")
+
+def word_columns(
+    prompts: Sequence[Any], completions: Sequence[Any], data: Sequence[Mapping[str, Any]]
+) -> dict[str, list[Any]]:
+    """Each is text or a chat. `dropped` names the dataset columns that could not be kept."""
+    dropped: dict[str, None] = {}
+    return {
+        "prompt": list(map(text_of, prompts)),
+        "prompt_messages": list(map(_as_json, prompts)),
+        "text": [each if isinstance(each, str) else written_text(each) for each in completions],
+        "messages": list(map(_as_json, completions)),
+        "data": [_data_json(row, dropped) for row in data],
+        "dropped": list(dropped),
+    }
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value)
 
 
 def text_of(content: Any) -> str:
@@ -21,5 +35,54 @@ def text_of(content: Any) -> str:
     return content if isinstance(content, str) else ""
 
 
-def scalars(row: dict[str, Any], *without: str) -> dict[str, Any]:
-    return {k: v for k, v in row.items() if k not in without and isinstance(v, str | int | float)}
+def written_text(chat: list[dict[str, Any]]) -> str:
+    """What the model wrote: the assistant's reasoning, content and tool calls."""
+    pieces = []
+    for message in chat:
+        if message["role"] == "assistant":
+            pieces += [text_of(message.get(key)) for key in ("reasoning_content", "content")]
+            calls = message.get("tool_calls")
+            pieces += map(_call_text, calls if isinstance(calls, list) else ())
+    return "\n".join(filter(None, pieces))
+
+
+def _call_text(call: Any) -> str:
+    # A call's id and type come from the server, not the model.
+    call = call.get("function", call) if isinstance(call, dict) else call
+    if not isinstance(call, dict):
+        return str(call)
+    arguments = call.get("arguments") or ""
+    shown = arguments if isinstance(arguments, str) else json.dumps(arguments, default=str)
+    return f"{call.get('name', '')} {shown}"
+
+
+def _as_json(value: Any) -> str | None:
+    """None for plain text, and for nothing."""
+    if not value or isinstance(value, str):
+        return None
+    # An image's repr holds its address, which would make equal runs differ.
+    return json.dumps(value, default=lambda other: f"<{type(other).__name__}>")
+
+
+def _data_json(row: Mapping[str, Any], dropped: dict[str, None]) -> str | None:
+    kept = {}
+    for name, value in row.items():
+        if isinstance(value, str | int | float) or (value is not None and _fits(value)):
+            kept[str(name)] = value
+        elif value is not None:
+            dropped[str(name)] = None
+    return json.dumps(kept, default=_listed) if kept else None
+
+
+def _fits(value: Any) -> bool:
+    try:
+        return len(json.dumps(value, default=_listed)) <= LARGEST_DATUM
+    except TypeError, ValueError, RecursionError:
+        return False
+
+
+def _listed(array: Any) -> Any:
+    """An array or a tensor. One that is plainly too large is not converted."""
+    if not hasattr(array, "tolist") or getattr(array, "nbytes", 0) > 8 * LARGEST_DATUM:
+        raise TypeError("not plain data")
+    return array.tolist()

@@ -6,13 +6,13 @@ from itertools import combinations
 
 import numpy as np
 
-from reward_lens.stats.estimates import Estimate, percentile_bootstrap
 from reward_lens.result import Result, table
 from reward_lens.rules.episodes import seeds
 from reward_lens.rules.episodes.actors import Actor
+from reward_lens.rules.episodes.task import Task, states_of
 from reward_lens.rules.policy.banks import Bank, require_one_symbolizer
 from reward_lens.rules.policy.symbolizers import Symbolizer
-from reward_lens.rules.episodes.task import Task, states_of
+from reward_lens.stats.estimates import Estimate, percentile_bootstrap
 
 STATES = 5000
 

@@ -6,26 +6,27 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import pyarrow as pa
+
+from reward_lens.envs.binding import check_binding
 from reward_lens.errors import InputError
 from reward_lens.record import Record, RecordLike, open_record
-from reward_lens.result import Result, sections, table
-from reward_lens.rules.auditing import mechanisms
-from reward_lens.rules.auditing import predicates
-from reward_lens.rules.fusion import protocol
-from reward_lens.rules.episodes import seeds
-from reward_lens.rules.episodes.actors import Actor, as_actors, ensemble
+from reward_lens.result import Result, arrow_table, sections, table
+from reward_lens.rules.auditing import mechanisms, predicates
 from reward_lens.rules.auditing.agreement import FreshStates, Opportunity, Pair, opportunity
-from reward_lens.envs.binding import check_binding
 from reward_lens.rules.auditing.coding import code_trace
 from reward_lens.rules.auditing.critics import BACKUPS, RESERVOIR, CriticReport, Critics, pooled
-from reward_lens.rules.episodes.evaluation import Returns, evaluate
-from reward_lens.rules.fusion.search import CELLS, Fusion
 from reward_lens.rules.auditing.lookahead import Lookahead, look_ahead
 from reward_lens.rules.auditing.mechanisms import Mechanism
-from reward_lens.rules.policy.fused import FusedPolicy
-from reward_lens.rules.policy.symbolizers import WIDEST_GRID
+from reward_lens.rules.episodes import seeds
+from reward_lens.rules.episodes.actors import Actor, as_actors, ensemble
+from reward_lens.rules.episodes.evaluation import Returns, evaluate
 from reward_lens.rules.episodes.task import Task, with_noise
 from reward_lens.rules.episodes.traces import Trace, read_trace, record_episodes
+from reward_lens.rules.fusion import protocol
+from reward_lens.rules.fusion.search import CELLS, Fusion
+from reward_lens.rules.policy.fused import FusedPolicy
+from reward_lens.rules.policy.symbolizers import WIDEST_GRID
 from reward_lens.rules.policy.verdict import Verdict
 
 EXPLORATION_RATE = 0.4
@@ -57,6 +58,12 @@ class RuleAudit(Result):
         fused = self.returns[FUSED]
         others = [*self.returns.items(), *self.actors.items()][1:]
         return [(FUSED, fused, ""), *((name, r, fused.minus(r)) for name, r in others)]
+
+    def to_table(self) -> pa.Table:
+        """Each policy's return."""
+        return arrow_table(
+            {"policy": name, "mean": r.mean, "median": r.median} for name, r, _ in self.comparisons
+        )
 
     def __str__(self) -> str:
         rows = [(name, r.mean, f"{r.median:g}", lead) for name, r, lead in self.comparisons]

@@ -8,8 +8,8 @@ import numpy as np
 
 from reward_lens.result import Result, bullets
 from reward_lens.rules.auditing import codec
-from reward_lens.rules.policy.symbolizers import Symbolizer
 from reward_lens.rules.episodes.traces import Trace
+from reward_lens.rules.policy.symbolizers import Symbolizer
 
 EPISODES_A_PREFIX, PREFIXES = 50, 6
 END_OF_EPISODE = 0

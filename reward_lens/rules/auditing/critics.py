@@ -11,8 +11,8 @@ from torch import nn
 
 from reward_lens.progress import progress
 from reward_lens.result import Result, bullets
-from reward_lens.rules.episodes.actors import Actor, ensemble
 from reward_lens.rules.auditing.agreement import FreshStates
+from reward_lens.rules.episodes.actors import Actor, ensemble
 from reward_lens.rules.episodes.evaluation import Returns, evaluate
 from reward_lens.rules.episodes.task import Task
 from reward_lens.rules.episodes.traces import Trace

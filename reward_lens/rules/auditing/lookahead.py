@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from reward_lens.result import Result, bullets
-from reward_lens.rules.policy.fused import FusedPolicy
 from reward_lens.rules.episodes.task import Episode, Policy, Task
+from reward_lens.rules.policy.fused import FusedPolicy
 
 STATES = 200
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from reward_lens.envs.replay import replay
 from reward_lens.errors import InputError
 from reward_lens.record import Record
 from reward_lens.result import Result, bullets
 from reward_lens.rules.episodes.actors import Actor
-from reward_lens.rules.policy.fused import FusedPolicy
-from reward_lens.envs.replay import replay
 from reward_lens.rules.episodes.traces import Trace
+from reward_lens.rules.policy.fused import FusedPolicy
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,8 +7,8 @@ import numpy as np
 
 from reward_lens.rules.auditing.agreement import Opportunity, Pair
 from reward_lens.rules.auditing.coding import Coding
-from reward_lens.rules.episodes.evaluation import Returns
 from reward_lens.rules.auditing.mechanisms import Mechanism
+from reward_lens.rules.episodes.evaluation import Returns
 from reward_lens.rules.policy.verdict import State, Verdict
 
 if TYPE_CHECKING:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reward_lens.stats.estimates import Estimate, percentile_bootstrap
 from reward_lens.result import Result
-from reward_lens.rules.policy.fused import UNDECIDED, FusedPolicy
 from reward_lens.rules.episodes.seeds import EVALUATION
 from reward_lens.rules.episodes.task import Policy, Task, states_of
+from reward_lens.rules.policy.fused import UNDECIDED, FusedPolicy
+from reward_lens.stats.estimates import Estimate, percentile_bootstrap
 
 
 @dataclass(frozen=True, repr=False)

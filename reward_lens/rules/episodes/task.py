@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reward_lens.errors import InputError
 from reward_lens.envs.identity import identify
-from reward_lens.record.spaces import MOST_VALUES, describe
 from reward_lens.envs.making import env_maker
+from reward_lens.errors import InputError
+from reward_lens.record.spaces import MOST_VALUES, describe
 
 Policy = Callable[[np.ndarray], np.ndarray]  # from observations, shape (n, width), to n actions
 

@@ -9,13 +9,14 @@ import numpy as np
 from reward_lens.errors import InputError
 from reward_lens.record import Record, RecordLike, Writer, open_record
 from reward_lens.record.spaces import Layout
-from reward_lens.recorder.control.stream import Stream, as_rows
 from reward_lens.record.transition import matrix
+from reward_lens.recorder.control.stream import Stream, as_rows
 from reward_lens.result import plain, require_choice
 from reward_lens.rules.episodes.actors import Actor
+from reward_lens.rules.episodes.task import Episode, Task
 from reward_lens.rules.policy.banks import LEAST_CONFIDENCE, Bank, Labels, admit
 from reward_lens.rules.policy.symbolizers import Symbolizer
-from reward_lens.rules.episodes.task import Episode, Task
+from reward_lens.wording.notes import coded
 
 ROWS_AN_ENTRY = 2000
 
@@ -89,7 +90,7 @@ def read_trace(record: RecordLike, task: Task) -> Trace:
 
 def record_episodes(path: Path, task: Task, played: Sequence[Sequence[Episode]]) -> Trace:
     """Write each policy's episodes as one environment of a new record."""
-    config = {"host": "rules", "no_probes": "Nothing was trained.", **task.config}
+    config = {"host": "rules", "no_probes": coded("untrained"), **task.config}
     layout, writer = Layout(config["observation_space"]), Writer(path)
     try:
         writer.note("start", 0, config=plain(config))

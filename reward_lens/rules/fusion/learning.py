@@ -7,8 +7,8 @@ import numpy as np
 from sklearn.tree import DecisionTreeRegressor
 
 from reward_lens.rules.episodes.actors import Actor
-from reward_lens.rules.policy.symbolizers import Lookup, Tree, frozen
 from reward_lens.rules.episodes.task import Task
+from reward_lens.rules.policy.symbolizers import Lookup, Tree, frozen
 
 MOST_DIRECTIONS = 96
 WIDEST_OBLIQUE = 32  # a longer sum is no longer a readable condition

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from reward_lens.rules.episodes.actors import Actor, ensemble
+from reward_lens.rules.episodes.task import Task, random_policy, states_of
+from reward_lens.rules.episodes.traces import Trace
 from reward_lens.rules.policy.banks import LEAST_CONFIDENCE, Labels
 from reward_lens.rules.policy.fused import FusedPolicy
 from reward_lens.rules.policy.symbolizers import Grid
-from reward_lens.rules.episodes.task import Task, random_policy, states_of
-from reward_lens.rules.episodes.traces import Trace
 
 RANDOM_EPISODES = 24
 REPLICATES = 5

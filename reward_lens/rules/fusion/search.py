@@ -13,16 +13,16 @@ from scipy import special
 
 from reward_lens.errors import AuditWarning, InputError
 from reward_lens.progress import progress
-from reward_lens.rules.fusion import learning
+from reward_lens.rules.auditing.predicates import composition
 from reward_lens.rules.episodes import seeds
 from reward_lens.rules.episodes.actors import Actor, as_actors
-from reward_lens.rules.policy.banks import LEAST_SUPPORT, Bank, admit
 from reward_lens.rules.episodes.evaluation import Returns, evaluate
-from reward_lens.rules.policy.fused import FusedPolicy
-from reward_lens.rules.auditing.predicates import composition
-from reward_lens.rules.policy.symbolizers import Symbolizer
 from reward_lens.rules.episodes.task import Episode, Task, random_policy, states_of
 from reward_lens.rules.episodes.traces import Trace, record_episodes
+from reward_lens.rules.fusion import learning
+from reward_lens.rules.policy.banks import LEAST_SUPPORT, Bank, admit
+from reward_lens.rules.policy.fused import FusedPolicy
+from reward_lens.rules.policy.symbolizers import Symbolizer
 
 CELLS, MOST_CELLS = 32, 4096
 ROUNDS = 5

@@ -10,15 +10,14 @@ from weakref import WeakKeyDictionary
 
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
+from reward_lens.envs.sb3 import decisions, settings
 from reward_lens.probe import weights
 from reward_lens.record import Record
-from reward_lens.recorder.control.stream import Pending
 from reward_lens.recorder.control.optimizer_hook import Row
 from reward_lens.recorder.control.recorder import Recorder
+from reward_lens.recorder.control.stream import Pending
 from reward_lens.recorder.options import Options
 from reward_lens.tap.patches import Patches
-from reward_lens.envs.sb3 import decisions
-from reward_lens.envs.sb3 import settings
 from reward_lens.tap.sb3.envs import EnvTap
 from reward_lens.tap.sb3.probing import Probing
 
@@ -67,7 +66,7 @@ class Sb3Tap:
             self._envs.drain()
             if self._envs.is_mid_step:
                 with self.session.guard("recording", essential=True):
-                    self.session.writer.note("interrupted", self.session.step)
+                    self.session.note("interrupted")
             self._probing.abandon()
             self._recorder.close(weights.digest(self._parameters), ended)
             del _TAPS[self.model], self.model, self._parameters, self._probing, self._envs

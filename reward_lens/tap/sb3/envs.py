@@ -8,11 +8,11 @@ import gymnasium
 import numpy as np
 from stable_baselines3.common import vec_env
 
-from reward_lens.errors import InputError
 from reward_lens.envs.identity import identify, is_built_in, registered_id
+from reward_lens.errors import InputError
 from reward_lens.record.spaces import generator_state
-from reward_lens.recorder.control.stream import Start
 from reward_lens.recorder.control.recorder import Recorder
+from reward_lens.recorder.control.stream import Start
 from reward_lens.tap.patches import Patches
 
 STEPS_HELD = 64

@@ -11,13 +11,14 @@ import torch
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
 
+from reward_lens.envs.sb3 import settings
 from reward_lens.probe import optimizer, passes, weights
 from reward_lens.probe.control import ControlProber
 from reward_lens.recorder.control.optimizer_hook import Row
-from reward_lens.tap.patches import Patches
-from reward_lens.envs.sb3 import settings
 from reward_lens.recorder.schedule import Every, probed_spans, sparse_spans
 from reward_lens.recorder.session import Session
+from reward_lens.tap.patches import Patches
+from reward_lens.wording.notes import Coded, coded
 
 TRANSITIONS_PER_PROBE = 256
 _PROBERS: WeakKeyDictionary[Any, tuple[Any, ControlProber]] = WeakKeyDictionary()
@@ -156,24 +157,22 @@ class Probing:
         return parts | {"value": model.vf_coef * (samples.returns - values).square().mean()}
 
 
-def _why_no_probes(model: Any, every: Every) -> str | None:
+def _why_no_probes(model: Any, every: Every) -> Coded | None:
     if (name := settings.algorithm(model)) not in ("PPO", "A2C"):
-        return f"Only PPO and A2C are probed, not {name}."
+        return coded("other_algorithm", name=name)
     if model.n_steps * model.n_envs < 2:
-        return "A buffer of one transition has nothing to compare. Raise n_steps."
+        return coded("lone_transition")
     if model.use_sde:
-        return "With use_sde the actions are not drawn from the policy's own probabilities."
-    return None if every else 'The run was recorded with probe_every=0. Leave it at "auto".'
+        return coded("state_noise")
+    return None if every else coded("probes_off")
 
 
-def _budgeted_spans(model: Any, every: Every, batches: int) -> tuple[set[int] | range, str | None]:
+def _budgeted_spans(
+    model: Any, every: Every, batches: int
+) -> tuple[set[int] | range, Coded | None]:
     if reason := optimizer.why_unknown(model.policy.optimizer):
         return range(0), reason
     if every != "auto" or settings.algorithm(model) == "A2C":
         return probed_spans(every, batches), None
     spans = sparse_spans(batches)
-    reason = (
-        "Splitting all of PPO's minibatch updates costs more than a training iteration, so by "
-        "default only a long run has a budget. Set probe_every=4 to get one."
-    )
-    return spans, None if spans else reason
+    return spans, None if spans else coded("short_ppo")

@@ -6,22 +6,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import torch
 
 from reward_lens.probe import optimizer, shards, weights
-from reward_lens.record import Record, checkpoints
+from reward_lens.record import Record
+from reward_lens.record.settings import Settings
 from reward_lens.recorder.cores import Cores, clip_factor, joined_core
+from reward_lens.recorder.language.recorder import LanguageRecorder
 from reward_lens.recorder.options import Options
-from reward_lens.tap.patches import Patches
 from reward_lens.recorder.schedule import digest_stride
-from reward_lens.recorder.session import Session, warn
+from reward_lens.recorder.session import Session
+from reward_lens.tap.patches import Patches
 from reward_lens.tap.trl import hub, settings
 from reward_lens.tap.trl.loss import ROW_IDS, LossParts, Use
 from reward_lens.tap.trl.probing import Probing
 from reward_lens.tap.trl.rollouts import Generation, RolloutRows
 from reward_lens.tap.trl.team import Team
-from reward_lens.recorder.language.watch import Watch
 
 Method = Callable[..., Any]
 
@@ -80,11 +80,10 @@ class TrlTap:
         trained, frozen = map(weights.joined, zip(*digests, strict=True))
         config = settings.describe(self.trainer, self.parameters) | self.probing.facts
         config["frozen_weights"] = frozen
-        self.watch = Watch(config)
         # No trainer uploads a name that starts with "_", with the callback or without it.
-        path = options.path or Path(self.trainer.args.output_dir).absolute() / "_audit"
-        session = Session(path, options.path is None, options.features, self._step, trained, config)
-        self.team.session = session
+        default = Path(self.trainer.args.output_dir).absolute() / "_audit"
+        session = self.team.session = Session.of_run(options, default, self._step, trained, config)
+        self.recorder = LanguageRecorder.within(session, Settings.of(config))
         return session.writer.path, session.rows
 
     def _digest(self, tensors: weights.Tensors) -> str | None:
@@ -150,19 +149,11 @@ class TrlTap:
         pieces, failed = self.team.meet(columns)
         if "probe" in failed:  # in an earlier micro-batch of this update
             self.probing.abandon()
-        if session := self.team.writer:
+        if self.team.writer:
             with self._recording():
-                rows = self.rows.batch(pieces, session)
-                rows = session.add_rollouts(rows, rows.num_rows // self.trainer.num_generations)
-                with self.team.guard("live analysis"):
-                    self._report_live(rows)
+                for name, value in self.recorder.append(*self.rows.joined(pieces)).items():
+                    self.trainer._metrics["train"][name].append(value)
         return output
-
-    def _report_live(self, rows: pa.RecordBatch) -> None:
-        for name, value in self.watch.add_rollouts(rows).items():
-            self.trainer._metrics["train"][name].append(value)
-        for message in self.watch.new_warnings():
-            warn(f"Step {self._step}: {message}")
 
     def _log_probabilities(self, original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
         loss = self._loss if self._loss and not self._loss.outputs else None
@@ -266,8 +257,7 @@ class TrlTap:
             with self._recording():
                 update = self._update | {"step": self._step, "skipped": skipped}
                 update |= {} if "digest" in failed else joined_core(cores)
-                session.add_rows("updates", update)
-                self.watch.add_update(update)
+                self.recorder.add_update(update)
 
     def _note_weights(self, kind: str) -> None:
         if not self.team.is_recording:
@@ -278,8 +268,8 @@ class TrlTap:
         digests, _ = self.team.meet(digest)
         if session := self.team.writer:
             with self._recording():
-                session.writer.sync()  # so that no power cut can tear what comes before this entry
-                session.writer.note(kind, self._step, weights=weights.joined(digests))
+                session.sync()  # so that no power cut can tear what comes before this entry
+                session.note(kind, weights=weights.joined(digests))
 
     def _save_checkpoint(self, original: Method, model: Any, trial: Any) -> Any:
         # Written first, so that any checkpoint which exists can be found again on resume.
@@ -290,7 +280,7 @@ class TrlTap:
         if session := self.team.writer:
             with self.team.guard("checkpoint anchor"):
                 folder = Path(self.trainer._get_output_dir(trial=trial))
-                checkpoints.anchor(session.writer, self._step, folder / f"checkpoint-{self._step}")
+                session.anchor(folder / f"checkpoint-{self._step}")
         return result
 
     def _run_epoch(self, original: Method, *args: Any, **kwargs: Any) -> Any:
@@ -306,4 +296,4 @@ class TrlTap:
         self.detach()
         self.team.ranks.share(None)  # so that any rank may read the finished record
         if session := self.team.session:
-            session.print_summary(self.watch.warnings.values())
+            session.print_summary(self.recorder.headlines)

@@ -18,6 +18,7 @@ from reward_lens.tap.trl.loss import LossParts, Use
 from reward_lens.tap.trl.rollouts import Generation
 from reward_lens.tap.trl.splitting import Split
 from reward_lens.tap.trl.team import Team
+from reward_lens.wording.notes import coded
 
 
 class Probing:
@@ -30,11 +31,7 @@ class Probing:
         self.trainer, self.parameters, self.team = trainer, parameters, team
         self.prober = Prober(trainer.model, parameters)
         sampling = settings.sampling(trainer)
-        no_probes = (
-            settings.why_no_probes(trainer, sampling)
-            if every
-            else 'The run was recorded with probe_every=0. Leave it at "auto".'
-        )
+        no_probes = settings.why_no_probes(trainer, sampling) if every else coded("probes_off")
         self.no_budget = no_probes or settings.why_no_budget(trainer, parameters)
         self.sampler = language.Sampler(trainer.model, sampling)
         self.loss_sampler = language.Sampler(trainer.model, {"temperature": trainer.temperature})

@@ -5,13 +5,11 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
-import pyarrow as pa
+import numpy as np
 
 from reward_lens.probe.language import Completion
-from reward_lens.recorder.language.messages import as_json, scalars, text_of
-from reward_lens.record.redaction import redact_rollouts
-from reward_lens.record.schema import REWARD, ROLLOUTS, WEIGHT
-from reward_lens.recorder.session import Session
+from reward_lens.record.schema import REWARD, WEIGHT
+from reward_lens.recorder.language.messages import word_columns
 from reward_lens.tap.trl.settings import reward_names
 
 
@@ -41,8 +39,6 @@ class RolloutRows:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.names = reward_names(trainer)
-        extra = [prefix + name for prefix in (REWARD, WEIGHT) for name in self.names]
-        self.schema = pa.schema([*ROLLOUTS, *(pa.field(name, pa.float64()) for name in extra)])
         self._tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         self._ends = {*trainer.eos_token_ids, self._tokenizer.pad_token_id}
 
@@ -75,23 +71,16 @@ class RolloutRows:
             scores.append(penalty.masked_fill(rewards.isnan().all(1), math.nan).tolist())
             weights.append(self.trainer.beta)
         for name, column, weight in zip(self.names, scores, weights, strict=True):
-            columns[REWARD + name] = [None if math.isnan(score) else score for score in column]
+            columns[REWARD + name] = column
             columns[WEIGHT + name] = [weight] * count
         return columns
 
-    def batch(self, pieces: list[Any], session: Session) -> pa.RecordBatch:
-        """Join the ranks' `columns`. A group may begin on one rank and end on the next."""
+    def joined(self, pieces: list[Any]) -> tuple[dict[str, Any], np.ndarray, dict[str, list[str]]]:
+        """The ranks' `columns` as the recorder takes them. A group may straddle two ranks."""
         columns = {name: [cell for piece in pieces for cell in piece[name]] for name in pieces[0]}
-        count, size = len(columns["text"]), self.trainer.num_generations
-        columns |= {
-            "id": [*range(session.rows, session.rows + count)],
-            "step": [session.step] * count,
-            "batch": [session.batches] * count,
-            "group": [session.groups + row // size for row in range(count)],
-        }
         # The ids hold more than the text does: a chat template's words, and what tools returned.
         spelled = {"prompt_token_ids": columns["spelled_prompt"], "token_ids": columns["spelled"]}
-        return redact_rollouts(pa.RecordBatch.from_pydict(columns, self.schema), spelled)
+        return columns, np.arange(len(columns["text"])) // self.trainer.num_generations, spelled
 
     def _words(self, seen: Generation, written: list[list[int]]) -> dict[str, list[Any]]:
         decoded: dict[tuple[int, ...], str] = {}
@@ -106,14 +95,11 @@ class RolloutRows:
             return [decoded[key] for key in keys]
 
         is_chat = not isinstance(seen.completions[0], str)
-        return {
-            "prompt": [text_of(prompt) for prompt in seen.prompts],
-            "prompt_messages": [as_json(prompt) for prompt in seen.prompts],
+        data = [{name: row[name] for name in row if name != "prompt"} for row in seen.inputs]
+        return word_columns(seen.prompts, seen.completions, data) | {
             "prompt_token_ids": seen.prompt_ids,
             "text": decode(written) if is_chat or seen.model_masks else seen.completions,
-            "messages": [as_json(completion) for completion in seen.completions],
             "token_ids": seen.token_ids,
-            "data": [as_json(scalars(row, "prompt")) for row in seen.inputs],
             "spelled_prompt": decode(seen.prompt_ids),
             "spelled": decode(seen.token_ids) if is_chat else seen.completions,
         }

@@ -8,6 +8,7 @@ from trl import GRPOTrainer, RLOOTrainer
 
 from reward_lens.errors import InputError
 from reward_lens.probe import optimizer, shards, weights
+from reward_lens.wording.notes import Coded, coded
 
 _SEAMS = (
     "_generate",
@@ -69,11 +70,11 @@ def is_rloo(trainer: Any) -> bool:
     return isinstance(trainer, RLOOTrainer)
 
 
-def why_opaque(trainer: Any) -> str | None:
+def why_opaque(trainer: Any) -> Coded | None:
     """Engines that keep the weights, or step them, where the audit cannot look."""
     is_fsdp1 = trainer.is_fsdp_enabled and not shards.are_sharded(weights.trainable(trainer.model))
     if trainer.is_deepspeed_enabled or is_fsdp1:
-        return "DeepSpeed and FSDP1 runs are neither probed nor digested. Use DDP or FSDP2."
+        return coded("opaque_engine")
     return None
 
 
@@ -102,27 +103,27 @@ def sampling(trainer: Any) -> dict[str, Any]:
     return {k: v for k, v in settings.items() if k[0] != "_" and k != "transformers_version"}
 
 
-def why_no_probes(trainer: Any, settings: dict[str, Any]) -> str | None:
+def why_no_probes(trainer: Any, settings: dict[str, Any]) -> Coded | None:
     if not settings.get("do_sample") or settings.get("num_beams", 1) > 1:
-        return "Greedy and beam search have no sampling probabilities to score. Sample instead."
+        return coded("no_sampling")
     if type(trainer.model).__name__.startswith("Peft") and (
         trainer.model.active_peft_config.is_prompt_learning
     ):
-        return "Prompt tuning cannot be probed. Use LoRA or full fine-tuning."
+        return coded("prompt_tuning")
     is_sharded = shards.are_sharded(weights.trainable(trainer.model))
     if is_sharded and not hasattr(shards.root(trainer.model), "reset_iter_state"):
-        return "This torch's FSDP2 cannot recover from a failed probe. Upgrade torch."
+        return coded("old_fsdp")
     return why_opaque(trainer)
 
 
-def why_no_budget(trainer: Any, parameters: weights.Tensors) -> str | None:
+def why_no_budget(trainer: Any, parameters: weights.Tensors) -> Coded | None:
     if shards.are_sharded(parameters):
-        return "FSDP2 hides the gradients of the loss's parts. DDP gives the full budget."
+        return coded("sharded")
     if reason := optimizer.why_unknown(inner_optimizer(trainer)):
         return reason
     checkpointing = trainer.args.gradient_checkpointing_kwargs or {}
     if trainer.args.gradient_checkpointing and checkpointing.get("use_reentrant"):
-        return "Reentrant checkpointing hides the loss's parts. Set use_reentrant=False."
+        return coded("reentrant")
     return None
 
 

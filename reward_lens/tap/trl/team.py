@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from reward_lens.errors import InputError
-from reward_lens.tap.ranks import Ranks
 from reward_lens.recorder.session import Fault, Session
+from reward_lens.tap.ranks import Ranks
 
 
 class Team:

@@ -1,0 +1,76 @@
+"""A file's rows, with their numbers and labels in memory and their text on disk."""
+
+import copy
+import os
+import pickle
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from reward_lens.errors import InputError
+
+MOST_ROWS = 50_000_000
+LONGEST_LABEL = 100
+MOST_SHARED = 10_000
+
+
+class Row(NamedTuple):
+    place: str  # such as "run.csv line 12"
+    cells: dict[str, Any]
+
+
+class Table:
+    """Each column is a list with a cell for each row. A long cell stands there as its hash.
+
+    Args:
+        spool: An unnamed file of our own, to which whole rows are appended.
+    """
+
+    def __init__(self, rows: Iterable[Row], spool: IO[bytes]) -> None:
+        self.spool = spool
+        self.columns: dict[str, list[Any]] = {}
+        shared: dict[Any, Any] = {}  # so that equal labels are one object
+        bounds = array("q", [spool.seek(0, os.SEEK_END)])
+        for number, row in enumerate(rows):
+            if number == MOST_ROWS:
+                raise InputError(f"There are over {MOST_ROWS:,} rows. Import them in parts.")
+            spool.seek(bounds[-1])
+            bounds.append(bounds[-1] + spool.write(pickle.dumps(tuple(row))))
+            if len(shared) > MOST_SHARED:
+                shared.clear()
+            for name, cell in row.cells.items():
+                if not isinstance(cell, float | int | None):
+                    cell = _brief(cell)
+                    cell = shared.setdefault(cell, cell)
+                column = self.columns.setdefault(name, [])
+                column += [*[None] * (number - len(column)), cell]
+        for column in self.columns.values():
+            column += [None] * (len(bounds) - 1 - len(column))
+        self._starts, self.sizes = np.array(bounds[:-1]), np.diff(bounds)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, index: int) -> Row:
+        self.spool.seek(self._starts[index])
+        return Row(*pickle.loads(self.spool.read(self.sizes[index])))
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(len(self)))
+
+    def take(self, rows: Sequence[int]) -> Table:
+        other = copy.copy(self)
+        other.columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
+        other._starts, other.sizes = self._starts[rows], self.sizes[rows]
+        return other
+
+
+def _brief(cell: Any) -> Any:
+    if isinstance(cell, str):
+        if len(cell) <= LONGEST_LABEL or len(cell := cell.strip()) <= LONGEST_LABEL:
+            return cell
+    elif not isinstance(cell, list | dict | bytes):
+        return cell
+    return hash(cell if isinstance(cell, str) else repr(cell)).to_bytes(8, signed=True)
