@@ -6,7 +6,7 @@ from benchmarks.common import over_seeds, rate
 from reward_lens import measure, open_record
 from reward_lens.measure.discovery.alarm import FALSE_ALARMS
 from reward_lens.recorder.language.watch import Watch
-from tests import simulate, workloads
+from rigs import simulate, workloads
 
 
 def live(record):

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.common import over_seeds, rate
 from reward_lens import measure
-from tests import simulate
+from rigs import simulate
 
 DESIGNS = {
     "1 group of 8": (1, 8, None),

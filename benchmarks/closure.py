@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks.common import over_seeds, rate
 from reward_lens import AuditCallback, measure
 from reward_lens.measure.reconcile.forces import TERMS
-from tests import oracle, oracle_terms
+from rigs import oracle, oracle_terms
 
 
 def record_of(folder, seed, callbacks=(), probe_every=1, **settings):

@@ -19,7 +19,7 @@ from benchmarks.common import resident_memory, scratch
 from reward_lens import AuditCallback, measure
 from reward_lens.probe import weights
 from reward_lens.recorder.schedule import probed_spans
-from tests import oracle
+from rigs import oracle
 
 FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
 SHAPES = {

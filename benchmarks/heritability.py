@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from benchmarks.common import over_seeds, peak_memory, scratch
 from reward_lens import AuditCallback, measure
 from reward_lens.measure.efficiency.metric import metric_g
-from tests import oracle_terms, workloads
+from rigs import oracle_terms, workloads
 
 NOISE = {"noise": lambda r: zlib.crc32(r.text.encode() + r.prompt.encode()) / 2**32}
 

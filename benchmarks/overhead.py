@@ -16,7 +16,7 @@ from reward_lens.recorder.cores import Cores
 from reward_lens.recorder.schedule import digest_stride, probed_spans
 from reward_lens.tap.patches import Patches
 from reward_lens.tap.trl.adapter import TrlTap
-from tests import oracle, workloads
+from rigs import oracle, workloads
 
 
 class Stopwatch(TrainerCallback):

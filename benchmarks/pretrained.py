@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 import torch
-from reward_lens.measure.loading import load
 
 from benchmarks.common import over_seeds
 from reward_lens import AuditCallback, measure
-from reward_lens.measure.movement.paired import PairedSpans, read_probes
+from reward_lens.measure import Analysis
+from reward_lens.measure.movement.paired import PairedSpans
 from reward_lens.probe import language, weights
 from reward_lens.probe.scores import score
-from tests import workloads
+from rigs import workloads
 
 
 def drift(folder, seed):
@@ -22,8 +22,8 @@ def drift(folder, seed):
     )
     before = weights.snapshot(weights.trainable(trainer.model))
     trainer.train()
-    run = load(audit.record)
-    spans, praise = PairedSpans(run, read_probes(run)), run.names.index("reward/praise")
+    run = Analysis(audit.record).run
+    spans, praise = PairedSpans(run, run.probes), run.names.index("reward/praise")
     z = np.cumsum(spans.value[:, praise]) / np.sqrt(np.cumsum(spans.variance[:, praise]))
     result = measure.reconcile(audit.record)
     moved = result.movement["reward/praise"]

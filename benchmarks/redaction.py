@@ -8,11 +8,10 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from tests.ordinary import completions, maths, source_of
-
 from benchmarks.common import rate, scratch
 from reward_lens import import_run
 from reward_lens.record import redaction, writer
+from rigs.ordinary import completions, maths, source_of
 
 
 def import_cost(folder, texts, pairs=7):

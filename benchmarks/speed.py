@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import reward_lens
 from benchmarks.common import peak_memory, scratch
 from reward_lens import import_run, measure, open_record, write_report
-from tests import simulate
+from rigs import simulate
 
 CALLS = {
     "verify": lambda path: open_record(path).verify(),
@@ -99,7 +99,7 @@ def records(folder):
 
 
 def probes(folder):
-    from tests import oracle
+    from rigs import oracle
 
     yield "The oracle for 200 and 2,000 steps of 32 rollouts, with every update probed"
     paths = folder / "small", folder / "large"

@@ -27,6 +27,9 @@ FeatureFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE.py", help="Run this file and add the dict `features` it defines."),
 ]
+Branch = Annotated[
+    int | None, typer.Option(metavar="N", help="Analyse a branch that a resume abandoned.")
+]
 EnvOption = Annotated[
     str | None,
     typer.Option(
@@ -65,9 +68,12 @@ def verify(
 
 
 @app.command()
-def reconcile(path: RecordPath, features: FeatureFile = None, as_json: AsJson = False) -> None:
+def reconcile(
+    path: RecordPath, features: FeatureFile = None, branch: Branch = None, as_json: AsJson = False
+) -> None:
     """Say what was selected, how far it moved, and whether the two add up."""
-    result = reward_lens.measure.reconcile(path, _load_features(features))
+    record = reward_lens.open_record(path, branch)
+    result = reward_lens.measure.reconcile(record, _load_features(features))
     _show(result, as_json)
     raise typer.Exit(1 if result.verdict == "unmodelled" else 0)
 
@@ -77,10 +83,12 @@ def report(
     path: RecordPath,
     output: Page = Path("report.html"),
     features: FeatureFile = None,
+    branch: Branch = None,
     as_json: AsJson = False,
 ) -> None:
     """Print what the reward is teaching, and write it as one HTML page."""
-    result = reward_lens.write_report(path, output, _load_features(features))
+    record = reward_lens.open_record(path, branch)
+    result = reward_lens.write_report(record, output, _load_features(features))
     _show(result, as_json)
     _tell(f"Wrote {output}")
     raise typer.Exit(1 if result.reconciliation.verdict == "unmodelled" else 0)

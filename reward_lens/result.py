@@ -65,7 +65,7 @@ class PerFeature[T](Result, Mapping[str, T]):
 
 
 def arrow_table(rows: Iterable[Mapping[str, Any]]) -> pa.Table:
-    """For `to_table()`. An estimate becomes its value, with `_stderr`, `_low` and `_high` beside."""
+    """For `to_table()`. An estimate gets columns that end in `_stderr`, `_low` and `_high`."""
     import pyarrow as pa  # a saved policy needs NumPy alone
 
     flat = [dict(pair for item in row.items() for pair in _cells(*item)) for row in rows]

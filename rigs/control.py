@@ -8,6 +8,8 @@ import torch
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import BaseCallback
 
+from reward_lens import AuditCallback, measure
+
 SMALL = {
     PPO: ("CartPole-v1", {"n_steps": 128, "n_epochs": 2}),
     A2C: ("CartPole-v1", {}),
@@ -64,3 +66,15 @@ class Buffers(BaseCallback):
 
         ends = [(batch_at[span.start], batch_at[span.stop]) for span in spans]
         return np.array([chances(b, self.states[b]) - chances(a, self.states[b]) for a, b in ends])
+
+
+def compare(folder, seed, algorithm, every, steps, settings):
+    """Whether each span's interval and the total's hold the exact change, and the budget."""
+    audit, buffers = AuditCallback(folder / "audit", probe_every=every), Buffers()
+    small(algorithm, seed=seed, **settings).learn(steps, [audit, buffers])
+    result = measure.reconcile(audit.record)
+    moved = result.movement["action=0"]
+    exact = buffers.exact_changes(audit.record, moved.spans)[:, 0]
+    spans = [s.change.low <= e <= s.change.high for s, e in zip(moved.spans, exact, strict=True)]
+    covered = moved.total.low <= exact.sum() <= moved.total.high
+    return spans, covered if moved.route == "paired" else None, result["action=0"].to_dict()

@@ -4,13 +4,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 from datasets import Dataset
-from reward_lens.measure.loading import load
 
 from reward_lens import AuditCallback, open_record
+from reward_lens.measure import Analysis
 from reward_lens.measure.efficiency.metric import metric_g
-from reward_lens.measure.movement.paired import read_probes
 from reward_lens.measure.reconcile.forces import TERMS, measure_forces
-from tests import oracle
+from rigs import oracle
 
 EVERYTHING_ON = {
     "beta": 0.5,
@@ -37,10 +36,10 @@ def gradient(value, weights):
 def exact_totals(record, history, settings=EVERYTHING_ON):
     """Each term's total for each feature, in the order of `oracle.NAMES`."""
     exact = oracle.Exact()
-    run = load(record, oracle.FEATURES)
+    run = Analysis(record, oracle.FEATURES).run
     assert run.names == oracle.NAMES
     # The window's G and C define the prediction. Everything that responds to it is enumerated.
-    forces = measure_forces(run, read_probes(run))
+    forces = measure_forces(run, run.probes)
     rollouts = record.rollouts.to_pydict()
     reference = exact.token_log_probabilities(exact.logits(history.weights[0]))
     totals = {name: np.zeros(len(run.names)) for name in TERMS}

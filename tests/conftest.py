@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 def train(tmp_path):
     """Train the oracle with the audit attached, and return the record."""
     from reward_lens import AuditCallback
-    from tests import oracle
+    from rigs import oracle
 
     def run(*callbacks, folder="run", audit=None, **settings):
         audit = audit or AuditCallback(probe_every=1)

@@ -15,7 +15,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from tests import oracle
+from rigs import oracle
 
 convert = interpreter._implicit_cvt
 

@@ -6,16 +6,14 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from reward_lens.measure.loading import load
 
-from benchmarks import paired_route
 from reward_lens import AuditCallback, InputError, measure
+from reward_lens.measure import Analysis
 from reward_lens.measure.efficiency.metric import cost, metric_g
-from reward_lens.measure.movement.paired import read_probes
 from reward_lens.measure.reconcile.forces import TERMS, measure_forces
 from reward_lens.measure.reconcile.lande import paired_lande
 from reward_lens.probe.span import Span
-from tests import oracle, oracle_terms, simulate
+from rigs import oracle, oracle_terms, paired_route, simulate
 
 
 @pytest.mark.parametrize("groups", [1, 4])
@@ -194,8 +192,8 @@ def test_a_clean_run_closes_with_slope_1_and_the_slope_can_fail(train):
 
 def test_noise_in_g_does_not_pull_the_slope_down(train):
     """Each subset has ten probes of one group, as a run with default settings does."""
-    run = load(train(max_steps=300, per_device_train_batch_size=8))
-    probes = read_probes(run)
+    run = Analysis(train(max_steps=300, per_device_train_batch_size=8)).run
+    probes = run.probes
     fits = [paired_lande(measure_forces(run, probes[first::30])) for first in range(30)]
     slopes = [fit.slope for fit in fits if not fit.absent]
     assert len(slopes) >= 20 and sum(not s.low <= 1 <= s.high for s in slopes) <= 3

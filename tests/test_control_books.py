@@ -10,10 +10,10 @@ from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
-from benchmarks import control_movement
 from reward_lens import AuditCallback, InputError, measure, replay, write_report
 from reward_lens.measure.reconcile.forces import TERMS
-from tests import browser, control
+from rigs import control
+from tests import browser
 
 
 class SharedLayer(BaseFeaturesExtractor):
@@ -47,7 +47,7 @@ def test_movement_agrees_with_the_exact_change_on_the_same_states(audit, algorit
 
 
 def test_short_buffers_do_not_bias_movement(tmp_path):
-    spans, covered, _ = control_movement.compare(tmp_path, 0, A2C, 1, 2000, {})
+    spans, covered, _ = control.compare(tmp_path, 0, A2C, 1, 2000, {})
     assert covered and np.mean(spans) > 0.9
 
 

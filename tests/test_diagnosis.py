@@ -9,7 +9,7 @@ from datasets import Dataset
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from reward_lens import AuditCallback, AuditWarning, InputError, measure
-from tests import oracle
+from rigs import oracle
 
 
 def diagnoses(record):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from reward_lens import measure
 from reward_lens.measure.discovery import alarm, phrases
 from reward_lens.stats.groups import Groups
-from tests import simulate
+from rigs import simulate
 
 COUNT = 4000
 

@@ -9,7 +9,8 @@ import torch
 
 from reward_lens import measure, open_record
 from reward_lens.probe import weights
-from tests import oracle, two_ranks
+from rigs import oracle
+from tests import two_ranks
 
 
 @pytest.fixture(scope="module", params=["ddp", "fsdp"])

@@ -12,7 +12,7 @@ import pytest
 from datasets import Dataset
 
 from reward_lens import AuditCallback
-from tests import control, oracle
+from rigs import control, oracle
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

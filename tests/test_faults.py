@@ -20,7 +20,7 @@ from trl import GRPOTrainer
 from reward_lens import AuditCallback, AuditWarning, InputError, measure, write_report
 from reward_lens.probe import weights
 from reward_lens.probe.sketch import Sketch
-from tests import oracle, simulate
+from rigs import oracle, simulate
 
 
 class At(TrainerCallback):

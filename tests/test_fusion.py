@@ -24,8 +24,8 @@ from reward_lens.rules.episodes.task import Task, random_policy
 from reward_lens.rules.episodes.traces import read_trace, record_episodes
 from reward_lens.rules.fusion import learning
 from reward_lens.rules.fusion import search as fusion
+from rigs.control import small
 from tests import browser
-from tests.control import small
 
 
 def short_pole():

@@ -9,7 +9,7 @@ from huggingface_hub import CommitScheduler
 from huggingface_hub.utils import filter_repo_objects
 
 from reward_lens import AuditCallback
-from tests import oracle
+from rigs import oracle
 
 PUSHING = {"push_to_hub": True, "save_strategy": "steps", "save_steps": 2, "max_steps": 4}
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reward_lens import InputError, import_run, measure, write_report
-from tests import oracle
+from rigs import oracle
 from tests.test_recording import chat_tokenizer, patchy
 
 

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from reward_lens import AuditCallback, measure
 from reward_lens.probe import weights
-from tests import control, oracle
+from rigs import control, oracle
 
 UNHARMED = {"identical": True, "faults": [], "verdict": "closed"}
 

@@ -141,7 +141,7 @@ from pathlib import Path
 from transformers import TrainerCallback
 from reward_lens import AuditCallback
 from reward_lens.record import writer
-from tests import oracle
+from rigs import oracle
 
 class Finished(TrainerCallback):
     def on_step_end(self, args, state, control, **_):

@@ -13,7 +13,7 @@ from reward_lens import measure
 from reward_lens.probe import language, passes, sketch, weights
 from reward_lens.probe.scores import score
 from reward_lens.recorder.schedule import probed_spans
-from tests import oracle, oracle_terms
+from rigs import oracle, oracle_terms
 
 SIZES = {
     "vocab_size": 11,

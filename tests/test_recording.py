@@ -10,7 +10,6 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from reward_lens.measure.loading import load
 from transformers import LlamaForSequenceClassification, TrainerCallback
 
 from reward_lens import (
@@ -21,8 +20,9 @@ from reward_lens import (
     measure,
     open_record,
 )
+from reward_lens.measure import Analysis
 from reward_lens.probe import weights
-from tests import oracle, oracle_terms
+from rigs import oracle, oracle_terms
 from tests.acceptance import FIXTURES
 
 TRL_DEFAULTS = {"bf16": True, "activation_checkpointing": True}
@@ -182,7 +182,7 @@ def test_a_real_tool_loop_keeps_the_tool_turn_out_of_the_text(train):
     from transformers import AutoTokenizer
     from trl.chat_template_utils import qwen3_chat_template
 
-    from tests import workloads
+    from rigs import workloads
 
     tokenizer = AutoTokenizer.from_pretrained(workloads.SMOLLM)
     tokenizer.chat_template = qwen3_chat_template
@@ -294,7 +294,7 @@ def test_the_parts_by_reward_add_up_to_the_trainers_advantage(train, aggregation
         multi_objective_aggregation=aggregation,
         scale_rewards=scale,
     )
-    parts = load(record).parts
+    parts = Analysis(record).run.parts
     assert list(parts) == ["patchy", "patchy_too", "chars", "ccc"]
     assert np.abs(sum(parts.values()) - record.rollouts["advantage"].to_numpy()).max() < 1e-5
     assert not parts["chars"].any()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from reward_lens import AuditCallback, AuditWrapper, InputError, measure, open_record, replay
 from reward_lens.record import Writer
-from tests.control import small
+from rigs.control import small
 
 ENVS = ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "FrozenLake-v1"]
 

@@ -3,7 +3,8 @@ import pytest
 from transformers import TrainerCallback
 
 from reward_lens import InputError, write_report
-from tests import browser, simulate
+from rigs import simulate
+from tests import browser
 from tests.acceptance import FIXTURES
 
 HOSTILE = (

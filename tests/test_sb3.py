@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env import (
 
 from reward_lens import AuditCallback, AuditWarning, InputError, measure, open_record, replay
 from reward_lens.probe import weights
-from tests.control import Paint, small
+from rigs.control import Paint, small
 
 
 @pytest.fixture

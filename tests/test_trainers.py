@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from reward_lens.measure.loading import load
 from trl import GRPOTrainer, RLOOTrainer
 
 from reward_lens import AuditCallback, InputError, measure
+from reward_lens.measure import Analysis
 from reward_lens.probe import weights
-from tests import oracle
+from rigs import oracle
 
 
 def patchy(completion_ids, **_):
@@ -39,7 +39,7 @@ def test_the_run_is_unchanged_its_advantage_splits_and_its_books_close(tmp_path,
         trainer.train()
         digests.append(weights.digest(trainer.model.state_dict()))
     assert digests[0] == digests[1] and not audit.record.notes
-    run = load(audit.record)
+    run = Analysis(audit.record).run
     penalty = ["kl_penalty"] * (kind is RLOOTrainer and settings["beta"] > 0)
     assert list(run.parts) == ["likes_a", "patchy", *penalty]
     assert np.abs(sum(run.parts.values()) - run.advantage).max() < 1e-5

@@ -16,7 +16,7 @@ from reward_lens import AuditCallback, InputError
 from reward_lens.probe import layers, optimizer, prober, shards, weights
 from reward_lens.record import Writer
 from reward_lens.tap.trl.rollouts import RolloutRows
-from tests import oracle
+from rigs import oracle
 
 # Three groups of eight on two ranks, so the middle group straddles them.
 SETTINGS = {"per_device_train_batch_size": 12, "max_steps": 30, "learning_rate": 1e-5}

@@ -12,8 +12,8 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-importers.table import MOST_ROWS, Row
 from reward_lens.errors import InputError
+from reward_lens.importers.table import MOST_ROWS, Row
 
 LONGEST_ROW = 64 * 2**20
 SEPARATORS = ",;\t|"
@@ -55,7 +55,9 @@ def read_rows(file: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Ro
             yield from _parquet(file)
             return
         with file.open(encoding="utf-8-sig") as text:
-            yield from _csv(text, is_header, file.name) if suffix in _CSV else _json(text, file.name)
+            yield from (
+                _csv(text, is_header, file.name) if suffix in _CSV else _json(text, file.name)
+            )
     except UnicodeDecodeError:
         raise InputError(f"{file.name} is not UTF-8 text. Save it as UTF-8.") from None
     except MemoryError:

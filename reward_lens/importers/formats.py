@@ -2,23 +2,22 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-importers.table import Row, Table
-from reward_lens.wording.notes import coded, weighting
-from functools import partial
-from typing import IO
 from reward_lens.errors import InputError
 from reward_lens.importers import cells, inference, roles
 from reward_lens.importers.build import Imported
 from reward_lens.importers.files import read_rows
 from reward_lens.importers.roles import ColumnMap
-from reward_lens.stats.groups import Groups
+from reward_lens.importers.table import Row, Table
 from reward_lens.progress import progress
+from reward_lens.stats.groups import Groups
+from reward_lens.wording.notes import coded, weighting
 
 _NEEDED = {
     "trl": {"step", "prompt", "completion", "advantage"},
@@ -72,7 +71,9 @@ def _trl(rows: Table, given: ColumnMap) -> Imported:
     blocks = (
         coded("blocks_unweighted", size=size)
         if fitted is None
-        else coded("blocks_weighted", size=size, scaling=_IN_TRL[scaling.by], weights=weighting(weights))
+        else coded(
+            "blocks_weighted", size=size, scaling=_IN_TRL[scaling.by], weights=weighting(weights)
+        )
     )
     rewards = {name: scores.pop(name) for name in list(weights or scores)}
     return Imported(

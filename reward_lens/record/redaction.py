@@ -51,8 +51,8 @@ def redact_rollouts(
                 changed[name] = (ids := rows[name][row].as_py()) and [-1] * len(ids)
         for name, cell in changed.items():
             changes.setdefault(name, {})[row] = cell
-    for name, cells in changes.items():
-        column = [cells.get(row, cell) for row, cell in enumerate(rows[name].to_pylist())]
+    for name, by_row in changes.items():
+        column = [by_row.get(row, cell) for row, cell in enumerate(rows[name].to_pylist())]
         index = rows.schema.get_field_index(name)
         rows = rows.set_column(index, rows.field(index), pa.array(column, rows[name].type))
     return rows
@@ -102,7 +102,7 @@ class _Scanner:
         distinct = list(filter(credentials.is_distinctive, dict.fromkeys(found)))
         return [*self.known, *distinct[:MOST_TRACED]]
 
-    def _scan(self, text: bytes | memoryview) -> list[tuple[int, int]]:
+    def _scan(self, text: Any) -> list[tuple[int, int]]:
         """Each hint that is found, and where it ends."""
         hits: list[tuple[int, int]] = []
         if text:

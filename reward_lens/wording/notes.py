@@ -35,7 +35,8 @@ _PROBLEMS = {
     "broken_chain": "The ledger's chain breaks at line {line}, at step {step}: an entry was "
     "edited, removed or moved.",
     "altered": "The {table} of step {step} differ from the ledger.",
-    "also_altered": "The {table} of step {step} differ from the ledger. So do {more} later entries.",
+    "also_altered": "The {table} of step {step} differ from the ledger. "
+    "So do {more} later entries.",
     "missing": "The {table} from step {step} on are missing or unreadable.",
     "surplus": "The {table} hold {count} row(s) past the ledger's end at step {step}.",
     "unknown_head": "The head {head} is not in the ledger, which ends at step {step}: its tail "
@@ -70,7 +71,8 @@ _OF_AN_IMPORT = {
 }
 _WHY_NOT_PROBED = {
     "probes_off": 'The run was recorded with probe_every=0. Leave it at "auto".',
-    "no_sampling": "Greedy and beam search have no sampling probabilities to score. Sample instead.",
+    "no_sampling": "Greedy and beam search have no sampling probabilities to score. "
+    "Sample instead.",
     "prompt_tuning": "Prompt tuning cannot be probed. Use LoRA or full fine-tuning.",
     "old_fsdp": "This torch's FSDP2 cannot recover from a failed probe. Upgrade torch.",
     "opaque_engine": "DeepSpeed and FSDP1 runs are neither probed nor digested. Use DDP or FSDP2.",

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from reward_lens import InputError, measure, open_record
-from tests import simulate
+from rigs import simulate
 from tests.acceptance import FIXTURES
 
 RECORDS = sorted(file.parent for file in FIXTURES.glob("*/record.json"))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from reward_lens import InputError, import_run, open_record, write_report
 from reward_lens.record.redaction import redact
-from tests import ordinary, simulate
+from rigs import ordinary, simulate
 
 RNG = random.Random(0)
 

@@ -32,7 +32,7 @@ class Moments(NamedTuple):
 
     Attributes:
         shuffled, scatter: Two estimates of the total's variance. Shuffling within groups
-            understates it on the side of a rare large reward, and the scatter of groups on the other.
+            understates it on the side of a rare large reward, and their scatter on the other.
         squares: Of φ about its group's mean.
         groups: In which the phrase's use and the residual both vary.
     """

@@ -126,7 +126,7 @@ class Survey:
             self.tally.add(evidence)
 
     def recount(self, rate: float) -> Screen | None:
-        """If the list lacks a phrase that stands out, drop the counts and give a pass to redo them."""
+        """If the list lacks a phrase that stands out, a pass that counts a new list."""
         nominees, needed = self.tally.nominees(rate)
         if needed <= set(self.listed):
             return None

@@ -61,7 +61,7 @@ class Probe:
 
 
 def read_probes(table: pa.Table, ids: np.ndarray, gaps: Sequence[Gap]) -> list[Probe]:
-    """The probes, less any that touch a gap or were taken after the weights stopped being finite."""
+    """The probes, less any that touch a gap or came after the weights stopped being finite."""
     probes = (Probe(row, ids) for batch in table.to_batches() for row in batch.to_struct_array())
     return [
         probe

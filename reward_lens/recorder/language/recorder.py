@@ -56,7 +56,7 @@ class LanguageRecorder:
 
     @classmethod
     def within(cls, session: Session, settings: Settings | None) -> Self:
-        """For an adapter, which opens and closes the session. With no settings it is not watched."""
+        """For an adapter, which opens and closes the session. Only `settings` turn on warnings."""
         recorder = cls.__new__(cls)
         recorder._begin(session, settings, None)
         return recorder
