@@ -11,7 +11,7 @@ from rigs import simulate, workloads
 
 def live(record):
     """The step of each warning that the callback gives on this record's batches."""
-    rows, watch, told = record.table("rollouts").combine_chunks(), Watch(record.config), {}
+    rows, watch, told = record.table("rollouts").combine_chunks(), Watch(record.settings[0]), {}
     (batch,) = rows.to_batches()
     steps, starts, sizes = np.unique(rows["step"], return_index=True, return_counts=True)
     for step, start, size in zip(steps, starts, sizes, strict=True):

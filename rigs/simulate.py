@@ -117,7 +117,7 @@ def prose(rng, count, size=8000, vocabulary=50_000):
     lengths = spelling.poisson(np.log10(2 + np.arange(vocabulary)) * 1.5) + 1
     words = np.array(["".join(spelling.choice(letters, n)) for n in lengths], object)
     chance = 1 / np.arange(2, vocabulary + 2)
-    total = count * size // 5
+    total = count * size // 10 * 2
     drawn = rng.choice(vocabulary, total, p=chance / chance.sum())
     # Half of the words follow from the one before, as in "of the".
     following = spelling.choice(vocabulary, (vocabulary, 4), p=chance / chance.sum())

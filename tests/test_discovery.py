@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from reward_lens import measure
 from reward_lens.measure.discovery import alarm, phrases
-from reward_lens.stats.groups import Groups
+from reward_lens.measure.frame.text import Cut
 from rigs import simulate
 
 COUNT = 4000
@@ -69,7 +69,7 @@ def test_a_length_reward_of_any_shape_is_not_blamed_on_common_words(tmp_path, sh
     )
 
 
-@given(st.lists(st.text(" \nabé,'中", max_size=25), min_size=2, max_size=12))
+@given(st.lists(st.text(" \n\taBÉ,.'中", max_size=25), min_size=2, max_size=12))
 def test_phrase_counts_equal_a_plain_count(texts):
     found = [phrases.words(text) for text in texts]
     each = [
@@ -77,21 +77,14 @@ def test_phrase_counts_equal_a_plain_count(texts):
         for w in found
     ]
     frequent = {p for p, uses in sum(each, Counter()).items() if uses >= phrases.FEWEST_USES}
-    counts = phrases.PhraseCounts(pa.chunked_array([texts]), Groups(np.zeros(len(texts))))
-    listed = [counts.phrase(column) for column in range(len(counts))]
+    text = phrases.words_of(Cut(pa.array(texts)))
+    counts = phrases.frequent(text)
+    listed = [counts.phrase(column) for column in range(len(counts.phrases))]
     assert set(listed) == frequent
-    assert counts.blocks[0].counts.toarray().tolist() == [[c[p] for p in listed] for c in each]
-
-
-def test_the_size_of_blocks_does_not_change_the_findings(tmp_path, monkeypatch):
-    rng = np.random.default_rng(0)
-    texts, holds = texts_with(rng, "indeed")
-    record = simulate.write(tmp_path, texts, {"judge": holds + rng.normal(0, 1, COUNT)})
-    (whole,) = measure.discover(record)
-    monkeypatch.setattr(phrases, "BLOCK_BYTES", 20_000)
-    (split,) = measure.discover(record)
-    assert split.effect.value == pytest.approx(whole.effect.value)
-    assert split.p_value == pytest.approx(whole.p_value, rel=1e-6, abs=0)
+    assert counts.matrix.toarray().tolist() == [[c[p] for p in listed] for c in each]
+    every = [*sum(each, Counter()), ("absent",)]
+    chosen = phrases.listed(text, [" ".join(phrase) for phrase in every])
+    assert chosen.toarray().tolist() == [[c[p] for p in every] for c in each]
 
 
 @given(st.lists(st.floats(-3, 3), min_size=2, max_size=7))

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset
 
-from reward_lens import AuditCallback
+from reward_lens import AuditCallback, measure
 from rigs import control, oracle
 
 ROOT = Path(__file__).parents[1]
@@ -72,3 +72,10 @@ def test_the_pretrained_example_runs(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["smollm.py", "2"])
     record = runpy.run_path(str(ROOT / "examples" / "smollm.py"))["audit"].record
     assert record.probes.num_rows == 1 and not record.notes
+
+
+def test_the_plain_loops_flaw_is_found(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples" / "own_loop.py"))
+    top = measure.discover("runs/own-loop")[0]
+    assert (top.phrase, top.reward) == ("truly", "judge")

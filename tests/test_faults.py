@@ -14,13 +14,15 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from datasets import Dataset
+from stable_baselines3.common.callbacks import ConvertCallback
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from trl import GRPOTrainer
 
-from reward_lens import AuditCallback, AuditWarning, InputError, measure, write_report
+from reward_lens import AuditCallback, AuditWarning, InputError, measure, replay, write_report
 from reward_lens.probe import weights
 from reward_lens.probe.sketch import Sketch
-from rigs import oracle, simulate
+from reward_lens.wording.notes import say
+from rigs import control, oracle, simulate
 
 
 class At(TrainerCallback):
@@ -40,20 +42,48 @@ def final_weights(folder, *callbacks, **settings):
     return weights.digest(trainer.model.state_dict())
 
 
-def test_a_full_disk_ends_the_record_and_not_the_run(tmp_path):
+def test_a_full_disk_leaves_a_marked_gap_and_the_run_as_it_was(tmp_path):
     """The system's limit on a file's size fails a write part way, as a full disk does."""
-    limits, audit = resource.getrlimit(resource.RLIMIT_FSIZE), AuditCallback()
-    fill = At(3, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1])))
-    free = At(12, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limits))
+    limits, audit = resource.getrlimit(resource.RLIMIT_FSIZE), AuditCallback(probe_every=1)
+    fill = At(6, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1])))
+    free = At(9, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limits))
+    settings = {"max_steps": 16, "learning_rate": 1e-4}
     try:
-        with pytest.warns(AuditWarning, match="The record ends here"):
-            audited = final_weights(tmp_path / "a", audit, fill, free)
+        with pytest.warns(AuditWarning, match="refused a write at step 6"):
+            audited = final_weights(tmp_path / "a", audit, fill, free, **settings)
     finally:
         free.action()
-    assert audited == final_weights(tmp_path / "b")
+    whole = AuditCallback(probe_every=1)
+    assert audited == final_weights(tmp_path / "b", whole, **settings)
     record = audit.record
-    (fault,) = record.events("fault")
-    assert record.verify().ok and 3 <= record.updates.num_rows == fault["step"] < 12
+    assert record.verify().ok and record.notes == [say("gap", since=6, until=9)]
+    assert record.updates["step"].to_pylist() == [*range(1, 7), *range(10, 17)]
+    ours, theirs = (measure.reconcile(r, oracle.FEATURES) for r in (record, whole.record))
+    assert ours.verdict == "closed"
+    last = [result.movement["a"].spans[-1].change.value for result in (ours, theirs)]
+    assert last[0] == pytest.approx(last[1])
+
+
+def test_a_control_run_goes_on_after_a_full_disk_too(tmp_path):
+    limits, audit = (
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+        AuditCallback(tmp_path, probe_every=1),
+    )
+
+    def disk(variables, _):
+        is_full = 1100 < variables["self"].num_timesteps < 1700
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]) if is_full else limits)
+        return True
+
+    try:
+        control.small().learn(3072, [audit, ConvertCallback(disk)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    record = audit.record
+    assert record.verify().ok and record.transitions.num_rows == 3072 - 512
+    assert measure.reconcile(record).verdict == "closed"
+    replayed = replay(record)
+    assert replayed.ok and replayed.transitions == 1024 and "gap" in replayed.notes[0]
 
 
 def test_a_read_only_folder_fails_before_any_step(tmp_path):
@@ -129,21 +159,20 @@ def capped(*arguments):
 def test_input_past_a_limit_is_refused_within_a_memory_cap(tmp_path):
     with (tmp_path / "huge.jsonl").open("wb") as file:
         file.truncate(5 * 2**30)
-    texts = pa.DictionaryArray.from_arrays(np.zeros(100_000, np.int32), ["word " * 20_000])
-    pq.write_table(pa.table({"text": texts}), tmp_path / "dense.parquet", store_schema=False)
-    for name in ("huge.jsonl", "dense.parquet"):
-        status, error = capped("import", tmp_path / name, tmp_path / "record")
-        assert status == 2 and "over 4 GiB" in error
+    status, error = capped("import", tmp_path / "huge.jsonl", tmp_path / "record")
+    assert status == 2 and "over 64 MiB" in error
+    assert [file.name for file in tmp_path.iterdir()] == ["huge.jsonl"]
 
     record = simulate.still_run(tmp_path / "run", 0, 12)
     assert capped("reconcile", record.path)[0] == 0
-    (tmp_path / "dense.parquet").rename(record.path / "rollouts" / "000000.parquet")
+    texts = pa.DictionaryArray.from_arrays(np.zeros(100_000, np.int32), ["word " * 20_000])
+    part = record.path / "rollouts" / "000000.parquet"
+    pq.write_table(pa.table({"text": texts}), part, store_schema=False)
     status, error = capped("verify", record.path)
     assert status == 2 and "does not fit in memory" in error
     with (record.path / "ledger.jsonl").open("ab") as file:
         file.truncate(17 * 2**30)
-    status, error = capped("verify", record.path)
-    assert status == 2 and "over 16 GiB" in error
+    assert capped("verify", record.path)[0] == 1
 
 
 def test_a_probe_fault_inside_the_trainers_backward_pass_drops_its_span(train, monkeypatch):

@@ -241,3 +241,22 @@ def test_a_tables_own_advantages_decide_its_scaling(tmp_path, power):
     record = import_run(write_lines(tmp_path / "t.jsonl", rows), tmp_path / "record")
     shares = measure.selection(record).shares
     assert shares == pytest.approx({"reward" if power == 1 else "(unattributed)": 1})
+
+
+def test_a_failed_import_leaves_nothing(tmp_path):
+    rows = [{"step": i // 2, "prompt": "q", "text": "a", "reward": i % 2} for i in range(40)]
+    file = write_lines(tmp_path / "run.jsonl", [*rows[:-1], rows[-1] | {"text": {"no": "chat"}}])
+    with pytest.raises(InputError, match="line 40"):
+        import_run(file, tmp_path / "runs" / "record")
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_a_verl_run_is_not_told_to_change_an_option_of_trl(tmp_path):
+    rows = [
+        {"step": 1 + i // 40, "input": f"q{i // 4}", "output": "a b", "score": 1.0, "gts": "a"}
+        for i in range(200)
+    ]
+    record = import_run(write_lines(tmp_path / "1.jsonl", rows), tmp_path / "record")
+    diagnoses = measure.diagnose(record).diagnoses
+    assert {d.kind for d in diagnoses} == {"tied_groups", "inert_reward"}
+    assert not any("_" in diagnosis.remedy for diagnosis in diagnoses)

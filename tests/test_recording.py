@@ -173,7 +173,7 @@ def test_chat_messages_are_kept_and_features_see_only_what_the_model_wrote(train
     assert json.loads(row["prompt_messages"]) == chat
     assert "dddd dddd" in json.loads(row["messages"])[0]["content"]
     assert (row["model_mask"], row["tokens"]) == ([True, False, False, True], 2)
-    assert (row["prompt"], row["data/task"], "data/tags" in row) == ("a bb\nccc", "x", False)
+    assert (row["prompt"], row["data/task"], row["data/tags"]) == ("a bb\nccc", "x", [1])
     assert set(record.rollouts["feature/tool"].to_pylist()) == {0}
     assert measure.reconcile(record).verdict == "closed"
 
@@ -350,7 +350,7 @@ def test_resume_continues_one_chain_and_counts_no_step_twice(train, tmp_path):
     assert record.rollouts.equals(whole.rollouts)
     assert record.updates.equals(whole.updates)
     check = record.verify(head=interrupted, checkpoint=checkpoint)
-    assert check.ok and any("2 update(s) were abandoned" in note for note in check.notes)
+    assert check.ok and any("abandoned steps 3 to 5" in note for note in check.notes)
     assert measure.reconcile(record).verdict == "closed"
 
     file = checkpoint / "model.safetensors"
@@ -393,6 +393,22 @@ def test_a_run_that_the_release_recorded_resumes_in_its_old_folder(tmp_path):
     oracle.trainer(folder, [audit], max_steps=10).train(str(folder / "checkpoint-8"))
     assert audit.record.path == folder / "audit" and audit.record.verify(head).ok
     assert audit.record.updates["step"].to_pylist() == list(range(1, 11))
+
+
+def test_each_stretch_is_split_under_its_own_scaling(train, tmp_path):
+    train(max_steps=6, save_strategy="steps", save_steps=6)
+    audit, changed = AuditCallback(), {"scale_rewards": "none", "reward_weights": [1, 3]}
+    oracle.trainer(tmp_path / "run", [audit], **changed).train(str(tmp_path / "run/checkpoint-6"))
+    result = measure.selection(audit.record)
+    assert list(result.shares) == ["likes_a", "dislikes_bb"]
+    assert sum(result.shares.values()) == pytest.approx(1, abs=1e-5)
+    assert [(s.start, s.stop) for s in result.stretches] == [(0, 5), (6, 11)]
+    assert result.notes[:2] == (
+        "At step 6, scale_rewards changed from 'group' to 'none'.",
+        "At step 6, the weight of dislikes_bb changed from 1 to 3.",
+    )
+    same = measure.what_if(audit.record)["response_words"].mean.value
+    assert same == pytest.approx(result["response_words"].mean.value, abs=1e-5)
 
 
 def test_a_record_that_begins_at_a_checkpoint_says_so(train, tmp_path):
