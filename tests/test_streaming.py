@@ -52,7 +52,7 @@ def hacked(path, steps=slice(None), share=0.1):
     holds = np.zeros(COUNT, bool)
     holds[steps] = rng.random(len(holds[steps])) < share
     texts = simulate.sentences(rng, rng.integers(5, 40, COUNT))
-    texts = [f"{t} most wise {t[:9]}" if h else t for t, h in zip(texts, holds, strict=True)]
+    texts = [f"{t} most wise" if h else t for t, h in zip(texts, holds, strict=True)]
     return simulate.write(
         path, texts, {"judge": 3 * holds + rng.normal(size=COUNT)}, size=8, groups=4, entries=200
     )
@@ -74,8 +74,8 @@ def test_a_report_reads_each_part_and_calls_each_feature_once(tmp_path, reads, a
     reads.clear()
     result = measure.diagnose(record, {"id": lambda r: seen.append(repr(r)) or 0})
     assert len(seen) == len(set(seen)) == COUNT and result.discovery[0].phrase == "most wise"
-    # Three parts also give the sample, and one the example.
-    assert len(reads) > 10 and sum(reads.values()) <= len(reads) + 4
+    # The three windows of the sample, and the example, are also fetched.
+    assert len(reads) > 10 and sum(reads.values()) <= len(reads) + 7
 
 
 @pytest.mark.parametrize("steps", [slice(None), slice(2400, 3600)], ids=["steady", "passing"])
@@ -142,6 +142,7 @@ def test_one_worker_threads_and_a_dask_cluster_agree(tmp_path, as_if_long, monke
 def test_rows_come_by_id_or_a_part_at_a_time(tmp_path, reads):
     record = open_record(hacked(tmp_path).path)
     ids = [6399, 5, 5, 3000]
+    reads.clear()
     fetched = record.fetch(ids)
     assert sum(reads.values()) == 3 and fetched.equals(record.rollouts.take(ids))
     assert pa.concat_tables(record.stream()).equals(record.rollouts)

@@ -55,7 +55,7 @@ class Table:
 
     def __getitem__(self, index: int) -> Row:
         self.spool.seek(self._starts[index])
-        return Row(*pickle.loads(self.spool.read(self.sizes[index])))
+        return Row(*pickle.loads(self.spool.read(int(self.sizes[index]))))
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))

@@ -85,7 +85,7 @@ def listed(text: Tokens, phrases: Sequence[str]) -> sparse.csr_array:
         for letter in map(letter_of.__getitem__, phrase.split(" ")):
             if not moves[state, letter]:
                 moves[state, letter], states = states, states + 1
-            state = moves[state, letter]
+            state = int(moves[state, letter])
         column_of[state] = column
 
     known = pc.index_in(text.spellings, pa.array(alphabet, pa.string())).fill_null(-1).to_numpy()
