@@ -135,7 +135,7 @@ def discover_in(
     """Scan each stretch under its own settings, the latest first. They share the error rate."""
     findings, most_tested = [], 0
     for stretch, own in reversed(run.by_stretch):
-        matrix = counts.matrix if own is run else counts.matrix[stretch.rows]
+        matrix = counts.matrix if own is run else counts.matrix[stretch.rows].sorted_indices()
         scan = Scan(own, counts._replace(matrix=matrix), tested)
         ended = None if stretch.stop == run.steps[-1] else stretch.stop
         for pick in scan.picks(rate / len(run.stretches)):

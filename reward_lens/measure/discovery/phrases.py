@@ -39,7 +39,7 @@ class Counts(NamedTuple):
     """How often each text used each phrase. Shorter phrases come first."""
 
     phrases: pa.Array  # with a space between words
-    matrix: sparse.csr_array
+    matrix: sparse.csc_array
 
     def phrase(self, column: int) -> Phrase:
         return tuple(self.phrases[column].as_py().split(" "))
@@ -60,13 +60,13 @@ def words_of(cut: Cut) -> Tokens:
 
 def frequent(text: Tokens, longest: int = LONGEST, fewest_words: int = FEWEST_USES) -> Counts:
     """Every phrase with FEWEST_USES, and every word with `fewest_words`, up to MOST_PHRASES."""
-    uses = np.bincount(text.ids, minlength=len(text.spellings))
+    single = text.counts()
+    uses = single.sum(0)
     (kept,) = np.nonzero(uses >= fewest_words)
-    choice = sparse.eye_array(len(uses), dtype=np.float32, format="csc")[:, kept]
-    found = [Counts(text.spellings.take(kept), text.matrix() @ choice.tocsr())]
+    found = [Counts(text.spellings.take(kept), single[:, kept])]
     found += _longer(text, uses >= FEWEST_USES, longest)
     phrases = pa.concat_arrays([counts.phrases for counts in found])
-    matrix = sparse.hstack([counts.matrix for counts in found], format="csr")
+    matrix = sparse.hstack([counts.matrix for counts in found], format="csc")
     if len(phrases) <= MOST_PHRASES:
         return Counts(phrases, matrix)
     commonest = np.sort(np.argsort(-matrix.sum(0), kind="stable")[:MOST_PHRASES])
@@ -90,7 +90,10 @@ def listed(text: Tokens, phrases: Sequence[str]) -> sparse.csr_array:
 
     known = pc.index_in(text.spellings, pa.array(alphabet, pa.string())).fill_null(-1).to_numpy()
     letters = (known + 1).astype(np.int32)
-    starts = np.flatnonzero((moves[1, letters] > 0).take(text.ids))
+    may_start = (column_of[moves[1, letters]] >= 0).take(text.ids)
+    is_known = (letters > 0).take(text.ids)
+    may_start[:-1] |= is_known[:-1] & is_known[1:]
+    starts = np.flatnonzero(may_start)
     rows = np.repeat(np.arange(len(text.bounds) - 1), np.diff(starts.searchsorted(text.bounds)))
     at, found = np.ones(len(starts), np.int32), []
     for offset in range(LONGEST):
@@ -102,7 +105,7 @@ def listed(text: Tokens, phrases: Sequence[str]) -> sparse.csr_array:
         found.append((rows[ended].astype(np.int32), columns[ended]))
     rows, columns = map(np.concatenate, zip(*found, strict=True))
     shape = len(text.bounds) - 1, len(phrases)
-    return sparse.csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape=shape)
+    return sparse.csr_array((np.ones(len(rows), np.int32), (rows, columns)), shape=shape)
 
 
 def _longer(text: Tokens, is_frequent: np.ndarray, longest: int) -> Iterator[Counts]:
@@ -125,9 +128,9 @@ def _longer(text: Tokens, is_frequent: np.ndarray, longest: int) -> Iterator[Cou
         bounds = np.append(0, np.cumsum(sizes)).astype(np.int32)
         spelled = (text.spellings.take(ids[starts[bounds[:-1]] + i]) for i in range(length))
         phrases = pc.binary_join_element_wise(*spelled, " ")
-        entries = np.ones(len(starts), np.float32), row_of.take(starts), bounds
+        entries = np.ones(len(starts), np.int32), row_of.take(starts), bounds
         matrix = sparse.csc_array(entries, shape=(texts, len(sizes)))
         matrix.sum_duplicates()
-        yield Counts(phrases, matrix.tocsr())
+        yield Counts(phrases, matrix)
         code = np.full(len(ids), -1, np.int32)
         code[starts] = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)

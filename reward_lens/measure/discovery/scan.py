@@ -1,6 +1,7 @@
 """Pick the phrases that the advantage depends on, beyond length and beyond each other."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -57,25 +58,30 @@ class Scores(NamedTuple):
     groups: np.ndarray
 
 
-def moments_of(counts: sparse.csr_array, residual: np.ndarray, groups: Groups) -> Moments:
-    levels = np.log2(1 + np.arange(counts.data.max(initial=0) + 1, dtype=np.float64))
-    entries = levels.take(counts.data.astype(np.intp)), counts.indices, counts.indptr
-    uses = sparse.csr_array(entries, counts.shape)
-    # One product gives each group's x as its real part, and its sum of φ as the imaginary.
-    both = _summing(groups, residual + 1j) @ uses
-    x, width = both.data.real, counts.shape[1]
-    spread = divide(groups.sum(residual**2), groups.sizes - 1)
-    weights = np.column_stack([spread, spread > 0])
-    uses.data **= 2
-    sums = sparse.csr_array((both.data.imag**2, both.indices, both.indptr), both.shape)
-    within = uses.T @ weights[groups.index] - sums.T @ (weights / groups.sizes[:, None])
-    columns = both.indices.astype(np.intp)
+def moments_of(counts: sparse.csc_array, residual: np.ndarray, groups: Groups) -> Moments:
+    rows = counts.indices.astype(np.intp)
+    uses = np.log2(1 + np.arange(counts.data.max(initial=0) + 1.0)).take(counts.data)
+    group = groups.index.take(rows)
+    # A cell is one phrase in one group. Rows ascend within a column, so each cell is a run.
+    begins = np.ones(len(rows) + 1, bool)
+    np.not_equal(group[1:], group[:-1], out=begins[1:-1])
+    begins[counts.indptr] = True
+    cell = np.cumsum(begins) - 1
+    x, sums, squares = (
+        np.bincount(cell[:-1], values, cell[-1])
+        for values in (uses * residual.take(rows), uses, uses**2)
+    )
+    group = group.take(np.flatnonzero(begins[:-1]))
+    spread = divide(groups.sum(residual**2), groups.sizes - 1).take(group)
+    within = squares - sums**2 / groups.sizes.take(group)
+    phrase = np.repeat(np.arange(counts.shape[1]), np.diff(cell[counts.indptr]))
+    by_phrase = partial(np.bincount, phrase, minlength=counts.shape[1])
     return Moments(
-        total=np.bincount(columns, x, width),
-        shuffled=within[:, 0],
-        scatter=np.bincount(columns, x**2, width),
-        squares=within[:, 1],
-        groups=np.bincount(columns, np.abs(x) > 1e-9, width),
+        total=by_phrase(x),
+        shuffled=by_phrase(within * spread),
+        scatter=by_phrase(x**2),
+        squares=by_phrase(within * (spread > 0)),
+        groups=by_phrase(np.abs(x) > 1e-9),
     )
 
 
@@ -192,16 +198,10 @@ class Scan:
                 p_value=p_value,
             )
 
-    def _score(self, counts: sparse.csr_array) -> Scores:
+    def _score(self, counts: sparse.csc_array) -> Scores:
         # An advantage that is fully explained leaves only rounding.
         exhausted = np.linalg.norm(self._residual) < 1e-3 * np.linalg.norm(self.run.advantage)
         moments = moments_of(counts, self._residual * (not exhausted), self.run.groups)
         left = max(self.controls.dof - self.controls.size, 0) / max(self.controls.dof, 1)
         explained = divide(moments.total**2, np.maximum(moments.squares, 1e-9))
         return Scores(moments.p_value(left), explained, moments.groups)
-
-
-def _summing(groups: Groups, weights: np.ndarray) -> sparse.csr_array:
-    """The matrix that takes each group's weighted sum of rows."""
-    columns, offsets = np.arange(len(weights), dtype=np.int32), groups.bounds.astype(np.int32)
-    return sparse.csr_array((weights, columns, offsets), (len(groups), len(weights)))

@@ -48,7 +48,7 @@ class Screen(NamedTuple):
         moments = moments_of(counts.matrix, residual, run.groups)
         columns = {
             "phrase": counts.phrases,
-            "holders": np.bincount(counts.matrix.indices, minlength=len(counts.phrases)),
+            "holders": np.diff(counts.matrix.indptr).astype(np.int64),
             "rollouts": np.full(len(counts.phrases), block.rows.num_rows),
             "striking": 1.0 * (moments.p_value() < STRIKING),
         }
@@ -136,4 +136,4 @@ class Survey:
     @property
     def counts(self) -> Counts:
         self._counted = [sparse.vstack(self._counted, format="csr")]
-        return Counts(pa.array(self.listed, pa.string()), self._counted[0])
+        return Counts(pa.array(self.listed, pa.string()), self._counted[0].tocsc())

@@ -30,10 +30,12 @@ class Tokens(NamedTuple):
         bounds = spelled.offsets.to_numpy()[self.bounds]
         return Tokens(spelled.values.to_numpy(), bounds, finer.spellings)
 
-    def matrix(self) -> sparse.csr_array:
-        """Shape (texts, spellings), with a 1 for each use. A product with it adds them up."""
-        entries = np.ones(len(self.ids), np.float32), self.ids, self.bounds
-        return sparse.csr_array(entries, shape=(len(self.bounds) - 1, len(self.spellings)))
+    def counts(self) -> sparse.csc_array:
+        """How often each text used each spelling, shape (texts, spellings)."""
+        entries = np.ones(len(self.ids), np.int32), self.ids, self.bounds
+        counts = sparse.csr_array(entries, (len(self.bounds) - 1, len(self.spellings))).tocsc()
+        counts.sum_duplicates()
+        return counts
 
 
 class Cut:
@@ -61,13 +63,14 @@ class Cut:
         self.terms = Tokens.of(pc.utf8_split_whitespace(self.pieces.spellings))
 
     def features(self) -> dict[str, np.ndarray]:
-        uses = self.pieces.matrix() @ self.terms.matrix()
-        words = uses.sum(1, dtype=np.float64)
-        letters = uses @ pc.utf8_length(self.terms.spellings).to_numpy().astype(np.float64)
+        terms = self.pieces.then(self.terms)
+        uses, words = terms.counts(), np.diff(terms.bounds).astype(np.float64)
+        letters = uses @ pc.utf8_length(terms.spellings).to_numpy()
+        distinct = np.bincount(uses.indices, minlength=len(words))
         with np.errstate(invalid="ignore"):  # an empty completion has no mean word length
             return {
                 "response_chars": pc.utf8_length(self.texts).to_numpy().astype(np.float64),
                 "response_words": words,
                 "mean_word_length": letters / words,
-                "repetition": (words - np.diff(uses.indptr)) / np.maximum(words, 1),
+                "repetition": (words - distinct) / np.maximum(words, 1),
             }
