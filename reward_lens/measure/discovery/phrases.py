@@ -50,12 +50,10 @@ def words_of(cut: Cut) -> Tokens:
     spaced = pc.ascii_lower(cut.terms.spellings)
     for mark in ".,":
         spaced = pc.replace_substring(spaced, mark, f" {mark} ")
-    parts = Tokens.of(pc.split_pattern(spaced, " "))
-    is_plain = pc.ascii_is_alnum(parts.spellings)
-    others = pc.invert(is_plain)
-    spelled = [" ".join(words(part)) for part in parts.spellings.filter(others).to_pylist()]
-    spaced = pc.replace_with_mask(parts.spellings, others, pa.array(spelled, pa.string()))
-    return cut.pieces.then(cut.terms.then(parts.then(Tokens.of(pc.split_pattern(spaced, " ")))))
+    others = pc.invert(pc.ascii_is_alnum(pc.ascii_trim(cut.terms.spellings, ".,")))
+    spelled = [" ".join(words(term)) for term in cut.terms.spellings.filter(others).to_pylist()]
+    spaced = pc.replace_with_mask(spaced, others, pa.array(spelled, pa.string()))
+    return cut.pieces.then(cut.terms.then(Tokens.of(pc.split_pattern(spaced, " "))))
 
 
 def frequent(text: Tokens, longest: int = LONGEST, fewest_words: int = FEWEST_USES) -> Counts:
@@ -90,10 +88,10 @@ def listed(text: Tokens, phrases: Sequence[str]) -> sparse.csr_array:
 
     known = pc.index_in(text.spellings, pa.array(alphabet, pa.string())).fill_null(-1).to_numpy()
     letters = (known + 1).astype(np.int32)
-    may_start = (column_of[moves[1, letters]] >= 0).take(text.ids)
-    is_known = (letters > 0).take(text.ids)
-    may_start[:-1] |= is_known[:-1] & is_known[1:]
-    starts = np.flatnonzero(may_start)
+    # A match starts at a word that is listed alone, or at two in a row that are in the alphabet.
+    merit = ((letters > 0).astype(np.int8) + (column_of[moves[1, letters]] >= 0)).take(text.ids)
+    merit[:-1] += (merit[:-1] > 0) & (merit[1:] > 0)
+    starts = np.flatnonzero(merit > 1)
     rows = np.repeat(np.arange(len(text.bounds) - 1), np.diff(starts.searchsorted(text.bounds)))
     at, found = np.ones(len(starts), np.int32), []
     for offset in range(LONGEST):

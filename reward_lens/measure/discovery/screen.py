@@ -20,8 +20,8 @@ from reward_lens.measure.frame.blocks import TextBlock
 from reward_lens.measure.frame.run import Frame, Run
 from reward_lens.record.settings import Settings
 
-# Every word is screened in every block. Past this size longer phrases are in only some.
-THOROUGH_BYTES, WIDEST_STRIDE = 256 * 2**20, 4
+# Single words are weighed in every block, and longer phrases in this much text, spread evenly.
+THOROUGH_BYTES = 128 * 2**20
 LISTED = 100  # of the strongest phrases, and as many again that share no word
 MOST_LISTED_A_ROLLOUT = 24
 WEAKEST_LISTED = 0.01
@@ -114,7 +114,7 @@ class Survey:
         first = Tally()
         first.add(Screen(settings)(TextBlock(sample))[1])
         self.listed = tuple(first.nominees(0)[0])
-        self._stride = min(math.ceil(text_bytes / THOROUGH_BYTES), WIDEST_STRIDE)
+        self._stride = math.ceil(text_bytes / THOROUGH_BYTES)
         self._counted: list[sparse.csr_array] = []
 
     def screen(self, settings: Mapping[int, Settings]) -> Screen:

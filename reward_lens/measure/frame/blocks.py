@@ -57,7 +57,7 @@ class TextBlock(Block):
 
     def __init__(self, rows: pa.Table, turn: int = 0) -> None:
         super().__init__(rows, Rollout)
-        self.turn = turn  # a number that does not depend on which worker has the block
+        self.turn = turn  # roughly its number among the record's blocks
 
     @classmethod
     def each_of(cls, rows: pa.Table) -> Iterator[TextBlock]:
@@ -66,7 +66,7 @@ class TextBlock(Block):
         sizes = np.cumsum(groups.sum(pc.binary_length(rows["text"]).fill_null(0).to_numpy() + 1))
         labels = (sizes - 1) * max(1, round(sizes[-1] / BLOCK_BYTES)) // sizes[-1]
         bounds = groups.bounds[Groups(labels).bounds].tolist()
-        first = rows["id"][0].as_py() // rows.num_rows
+        first = round(rows["id"][0].as_py() / rows.num_rows * (len(bounds) - 1))
         for turn, (start, stop) in enumerate(pairwise(bounds), first):
             yield cls(rows.slice(start, stop - start), turn)
 
