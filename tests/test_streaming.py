@@ -1,5 +1,6 @@
 """A record of many parts: each is read once, on any workers, with the same results."""
 
+import threading
 from collections import Counter
 
 import joblib
@@ -15,6 +16,7 @@ from reward_lens.measure import analysis
 from reward_lens.measure.frame import blocks
 from reward_lens.measure.frame.text import Cut
 from reward_lens.record import parts, writer
+from reward_lens.record.parallel import over_parts
 from rigs import simulate
 
 COUNT = 6400
@@ -137,6 +139,12 @@ def test_one_worker_threads_and_a_dask_cluster_agree(tmp_path, as_if_long, monke
         with joblib.parallel_config(backend="dask"):
             assert results() == alone
         assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+
+
+@pytest.mark.skipif(joblib.cpu_count() < 2, reason="It takes two cores")
+def test_the_local_cores_work_at_once_by_default():
+    meeting = threading.Barrier(2, timeout=20)
+    assert sorted(over_parts(meeting.wait, [(), ()], "Meeting")) == [0, 1]
 
 
 def test_rows_come_by_id_or_a_part_at_a_time(tmp_path, reads):

@@ -17,7 +17,7 @@ def over_parts[T](
         return (work(*job) for job in jobs)
     import joblib  # a small record is analysed in less time than this takes
 
-    backend, workers = joblib.parallel.get_active_backend(prefer="threads")
+    backend, workers = joblib.parallel.get_active_backend()
     is_cluster = backend.default_n_jobs != 1
     results = joblib.Parallel(
         workers or (-1 if is_cluster else min(joblib.cpu_count(), MOST_THREADS)),
