@@ -38,7 +38,7 @@ def list_parts(folder: Path) -> list[Path]:
 def read_part(part: Path, columns: list[str] | None = None) -> Part:
     if stream := _as_stream(part):
         return stream._replace(rows=stream.rows.select(columns)) if columns else stream
-    with pq.ParquetFile(part.with_suffix(SEALED)) as file:
+    with pq.ParquetFile(part.with_suffix(SEALED), buffer_size=2**20, pre_buffer=False) as file:
         return Part(_gathered(file.read(columns, use_threads=False)), 0)
 
 

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from reward_lens.stats.estimates import divide
+from reward_lens.stats.arithmetic import divide
 from reward_lens.stats.groups import Groups
 
 EPSILON = 1e-4  # what TRL adds to a standard deviation before dividing by it

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from reward_lens.stats.estimates import divide
+from reward_lens.stats.arithmetic import divide
 
 
 class Groups:

@@ -17,7 +17,8 @@ from reward_lens.measure.movement.routes import FeatureMovement
 from reward_lens.measure.movement.totals import move
 from reward_lens.measure.selection.differential import main_source
 from reward_lens.result import Result, arrow_table, bullets, noted
-from reward_lens.stats.estimates import Estimate, divide, ratio_of_sums
+from reward_lens.stats.arithmetic import divide
+from reward_lens.stats.estimates import Estimate, ratio_of_sums
 from reward_lens.wording import findings as wording
 
 FALSE_DISCOVERY_RATE = 0.02

@@ -9,7 +9,7 @@ from scipy import sparse, special
 
 from reward_lens.measure.discovery.phrases import Counts, Phrase
 from reward_lens.measure.frame.run import Run
-from reward_lens.stats.estimates import divide
+from reward_lens.stats.arithmetic import divide
 from reward_lens.stats.groups import Groups
 
 SHORTLIST = 200

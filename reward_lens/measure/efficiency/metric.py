@@ -13,7 +13,8 @@ from reward_lens.measure.efficiency import crossfit
 from reward_lens.measure.frame.run import Features, Run
 from reward_lens.record import Record, RecordLike
 from reward_lens.result import Result, arrow_table, noted, require_choice, table
-from reward_lens.stats.estimates import UNKNOWN, Estimate, divide, ratio_of_sums
+from reward_lens.stats.arithmetic import divide
+from reward_lens.stats.estimates import UNKNOWN, Estimate, ratio_of_sums
 from reward_lens.stats.groups import Groups
 from reward_lens.wording.notes import say
 

@@ -13,7 +13,8 @@ from reward_lens.measure.frame.blocks import floats, prefixed
 from reward_lens.measure.frame.run import Frame, Run
 from reward_lens.record.schema import FEATURE
 from reward_lens.record.transition import matrix, successors
-from reward_lens.stats.estimates import block_labels, divide
+from reward_lens.stats.arithmetic import divide
+from reward_lens.stats.estimates import block_labels
 from reward_lens.stats.groups import Groups
 from reward_lens.wording.notes import say
 

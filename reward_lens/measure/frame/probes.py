@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from reward_lens.record.history import Gap
 from reward_lens.record.schema import DIRECTIONS
-from reward_lens.stats.estimates import rms
+from reward_lens.stats.arithmetic import rms
 
 # Past this root-mean-square log-ratio, one batch no longer stands for both policies.
 LONGEST_SPAN = 0.5

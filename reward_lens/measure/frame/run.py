@@ -17,7 +17,7 @@ from reward_lens.record.history import Gap
 from reward_lens.record.schema import FEATURE, PROBES, REWARD, UPDATES, WEIGHT
 from reward_lens.record.settings import Settings
 from reward_lens.stats.advantage import GRPO, Scaling, advantage_parts, closest_scaling, tied_groups
-from reward_lens.stats.estimates import divide, window_sum
+from reward_lens.stats.arithmetic import divide, window_sum
 from reward_lens.stats.groups import Groups
 from reward_lens.wording.notes import say
 

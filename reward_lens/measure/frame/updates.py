@@ -7,7 +7,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from reward_lens.measure.frame.blocks import floats
-from reward_lens.stats.estimates import divide
+from reward_lens.stats.arithmetic import divide
 
 
 class Updates:

@@ -5,7 +5,7 @@ from scipy import linalg, sparse
 
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.movement.curve import piece_count
-from reward_lens.stats.estimates import divide, window_sum
+from reward_lens.stats.arithmetic import divide, window_sum
 
 NEIGHBOUR_GROUPS = 40
 MOST_CONFOUNDING = 0.75  # the share of any shape of the level that prompts alone could imitate

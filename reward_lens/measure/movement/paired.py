@@ -8,7 +8,7 @@ import numpy as np
 from reward_lens.measure.frame.probes import Probe
 from reward_lens.measure.frame.run import NEIGHBOURS, Run
 from reward_lens.measure.movement.curve import Changes
-from reward_lens.stats.estimates import divide, running_total, window_sum
+from reward_lens.stats.arithmetic import divide, running_total, window_sum
 from reward_lens.stats.groups import Groups
 
 

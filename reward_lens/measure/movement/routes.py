@@ -12,7 +12,8 @@ from reward_lens.measure.movement.batch import BatchMeans
 from reward_lens.measure.movement.curve import Changes, Curve, Fit
 from reward_lens.measure.movement.paired import PairedSpans
 from reward_lens.result import Result, table
-from reward_lens.stats.estimates import UNKNOWN, ZERO, Estimate, running_total, satterthwaite
+from reward_lens.stats.arithmetic import running_total
+from reward_lens.stats.estimates import UNKNOWN, ZERO, Estimate, satterthwaite
 
 DISAGREEMENT_RATE = 0.01  # how often a run's routes are said to disagree when they do not
 

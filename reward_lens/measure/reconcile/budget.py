@@ -13,15 +13,8 @@ from reward_lens.measure.reconcile import closure
 from reward_lens.measure.reconcile.closure import Outcome, Verdict
 from reward_lens.measure.reconcile.forces import DIRECTION_OF, TERMS, Forces, terms_of
 from reward_lens.result import Result, arrow_table, bullets, sections, table
-from reward_lens.stats.estimates import (
-    UNKNOWN,
-    ZERO,
-    Estimate,
-    rms,
-    running_total,
-    satterthwaite,
-    t_quantile,
-)
+from reward_lens.stats.arithmetic import rms, running_total
+from reward_lens.stats.estimates import UNKNOWN, ZERO, Estimate, satterthwaite, t_quantile
 from reward_lens.wording import books as wording
 from reward_lens.wording.notes import say
 

@@ -6,14 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import special
 
-from reward_lens.stats.estimates import (
-    UNKNOWN,
-    Estimate,
-    block_bootstrap,
-    divide,
-    rms,
-    t_quantile,
-)
+from reward_lens.stats.arithmetic import divide, rms
+from reward_lens.stats.estimates import UNKNOWN, Estimate, block_bootstrap, t_quantile
 from reward_lens.stats.groups import Groups
 from reward_lens.wording.notes import say
 

@@ -9,7 +9,8 @@ from scipy import sparse
 from reward_lens.measure.frame.probes import Probe
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.movement.paired import Sampled, from_groups, observed_change
-from reward_lens.stats.estimates import Estimate, inverse_covariance, running_total, satterthwaite
+from reward_lens.stats.arithmetic import running_total
+from reward_lens.stats.estimates import Estimate, inverse_covariance, satterthwaite
 
 TERMS = (
     "u_basis",

@@ -12,14 +12,13 @@ from reward_lens.measure.movement.batch import BatchMeans
 from reward_lens.measure.reconcile.forces import WARM_UP, Forces
 from reward_lens.record.settings import Optimizer
 from reward_lens.result import Result, bullets
+from reward_lens.stats.arithmetic import divide, running_total
 from reward_lens.stats.estimates import (
     UNKNOWN,
     Estimate,
     block_bootstrap,
     block_labels,
-    divide,
     jackknife_ratio,
-    running_total,
 )
 from reward_lens.wording import books as wording
 from reward_lens.wording.notes import say

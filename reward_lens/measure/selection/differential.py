@@ -9,7 +9,8 @@ import pyarrow as pa
 from reward_lens.measure.frame.run import UNATTRIBUTED, Run
 from reward_lens.record.schema import REWARD
 from reward_lens.result import PerFeature, Result, arrow_table, noted, table
-from reward_lens.stats.estimates import UNKNOWN, Estimate, divide, inverse_covariance, ratio_of_sums
+from reward_lens.stats.arithmetic import divide
+from reward_lens.stats.estimates import UNKNOWN, Estimate, inverse_covariance, ratio_of_sums
 from reward_lens.stats.groups import Groups
 from reward_lens.wording.notes import say
 

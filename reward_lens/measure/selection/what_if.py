@@ -10,7 +10,7 @@ from reward_lens.errors import InputError
 from reward_lens.measure.frame.run import UNATTRIBUTED, Run
 from reward_lens.measure.selection.differential import Selection, select
 from reward_lens.record.schema import REWARD
-from reward_lens.stats.estimates import rms
+from reward_lens.stats.arithmetic import rms
 from reward_lens.wording.notes import say
 
 MOST_UNATTRIBUTED = 0.01
