@@ -73,6 +73,8 @@ def measure(folder, count):
     assert "rightly" in page.read_text()
     one = {min(os.sched_getaffinity(0))}
     yield "report on one core", cost(*command, "report", record, "-o", page, cores=one)
+    yield "the yardstick again", cost("-c", YARDSTICK, record)
+    yield "importing the recorder", cost("-c", "from reward_lens import LanguageRecorder")
     yield "resuming", cost("-c", RESUME, record, count // 512)
 
 

@@ -393,6 +393,7 @@ def test_a_run_that_the_release_recorded_resumes_in_its_old_folder(tmp_path):
     oracle.trainer(folder, [audit], max_steps=10).train(str(folder / "checkpoint-8"))
     assert audit.record.path == folder / "audit" and audit.record.verify(head).ok
     assert audit.record.updates["step"].to_pylist() == list(range(1, 11))
+    assert "Tr0ub4dor3x" not in str(audit.record.rollouts["prompt"].to_pylist())
 
 
 def test_each_stretch_is_split_under_its_own_scaling(train, tmp_path):

@@ -1,9 +1,11 @@
 """Make a record from the files that a past run left behind."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import SpooledTemporaryFile, TemporaryDirectory
+from typing import IO
 
 from reward_lens.errors import InputError
 from reward_lens.importers import formats
@@ -14,6 +16,8 @@ from reward_lens.record.schema import MANIFEST
 from reward_lens.result import require_choice
 
 __all__ = ["import_run"]
+
+IN_MEMORY = 16 * 2**20
 
 
 def import_run(
@@ -38,8 +42,14 @@ def import_run(
     try:
         with TemporaryDirectory(prefix="_import-", dir=nearest) as scratch:
             draft = Path(scratch) / "record"
-            with TemporaryFile(dir=scratch) as spool:
-                write_record(formats.read(files, format, columns or {}, spool), draft)
+            with ExitStack() as spools:
+
+                def new_spool() -> IO[bytes]:
+                    return spools.enter_context(
+                        SpooledTemporaryFile(IN_MEMORY, buffering=2**18, dir=scratch)
+                    )
+
+                write_record(formats.read(files, format, columns or {}, new_spool), draft)
             path.mkdir(parents=True, exist_ok=True)
             for file in sorted(draft.iterdir(), key=lambda file: file.name == MANIFEST):
                 file.rename(path / file.name)

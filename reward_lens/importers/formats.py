@@ -29,10 +29,12 @@ _IN_TRL = {"each_reward": "normalize_then_sum"} | {
 }
 
 
-def read(files: list[Path], format: str, given: ColumnMap, spool: IO[bytes]) -> Imported:
+def read(
+    files: list[Path], format: str, given: ColumnMap, new_spool: Callable[[], IO[bytes]]
+) -> Imported:
     is_header = partial(roles.is_header, given=given)
     each = (row for file in files for row in read_rows(file, is_header))
-    rows = Table(progress(each, "Reading rows"), spool)
+    rows = Table(progress(each, "Reading rows"), new_spool)
     if not rows:
         raise InputError(f"{files[0]} has no rows.")
     columns = list(rows.columns)
@@ -116,7 +118,7 @@ def _verl(rows: Table, given: ColumnMap) -> Imported:
 
 def _verifiers(rows: Table, given: ColumnMap) -> Imported:
     if "metrics" in rows.columns:
-        rows = Table(map(_with_metrics, rows), rows.spool)
+        rows = Table(map(_with_metrics, rows), rows.new_spool)
     key = next(name for name in ("example_id", "id", "prompt") if name in rows.columns)
     groups = cells.labels(rows, key)
     if key == "id" and max(Counter(groups).values()) == 1:  # it numbers the rows

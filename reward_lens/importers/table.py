@@ -1,10 +1,9 @@
 """A file's rows, with their numbers and labels in memory and their text on disk."""
 
 import copy
-import os
 import pickle
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -25,19 +24,18 @@ class Table:
     """Each column is a list with a cell for each row. A long cell stands there as its hash.
 
     Args:
-        spool: An unnamed file of our own, to which whole rows are appended.
+        new_spool: Gives an unnamed file of our own, for the whole rows.
     """
 
-    def __init__(self, rows: Iterable[Row], spool: IO[bytes]) -> None:
-        self.spool = spool
+    def __init__(self, rows: Iterable[Row], new_spool: Callable[[], IO[bytes]]) -> None:
+        self.new_spool, self._spool = new_spool, new_spool()
         self.columns: dict[str, list[Any]] = {}
         shared: dict[Any, Any] = {}  # so that equal labels are one object
-        bounds = array("q", [spool.seek(0, os.SEEK_END)])
+        bounds = array("q", [0])
         for number, row in enumerate(rows):
             if number == MOST_ROWS:
                 raise InputError(f"There are over {MOST_ROWS:,} rows. Import them in parts.")
-            spool.seek(bounds[-1])
-            bounds.append(bounds[-1] + spool.write(pickle.dumps(tuple(row))))
+            bounds.append(bounds[-1] + self._spool.write(pickle.dumps(tuple(row))))
             if len(shared) > MOST_SHARED:
                 shared.clear()
             for name, cell in row.cells.items():
@@ -54,8 +52,8 @@ class Table:
         return len(self.sizes)
 
     def __getitem__(self, index: int) -> Row:
-        self.spool.seek(self._starts[index])
-        return Row(*pickle.loads(self.spool.read(int(self.sizes[index]))))
+        self._spool.seek(self._starts[index])
+        return Row(*pickle.loads(self._spool.read(int(self.sizes[index]))))
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))

@@ -23,7 +23,8 @@ def manifest_of(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def require_record(path: Path) -> None:
+def require_record(path: Path) -> dict[str, Any]:
+    """Returns its manifest."""
     if not (manifest := manifest_of(path)):
         cause = f"it has no readable {MANIFEST}" if path.exists() else "it does not exist"
         nearby = records_in(path) if path.exists() else runs_beside(path)
@@ -38,6 +39,7 @@ def require_record(path: Path) -> None:
             f"The record at {path} has format version {manifest['version']!r}, and this "
             f"reward-lens reads versions up to {VERSION}. Upgrade reward-lens."
         )
+    return manifest
 
 
 def stamp(path: Path) -> None:
@@ -50,6 +52,8 @@ def stamp(path: Path) -> None:
         "writer": version("reward-lens-audit"),
     }
     earlier, draft = manifest_of(path), path / "record.draft"
+    if earlier:
+        earlier.setdefault("first_version", earlier["version"])
     manifest = earlier | {"version": VERSION, "resumed": now} if earlier else new
     draft.write_text(json.dumps(manifest, indent=2) + "\n")
     draft.replace(path / MANIFEST)

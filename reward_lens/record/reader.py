@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from reward_lens.errors import InputError
 from reward_lens.record import checkpoints, folders, history, ledger, tables, verification
-from reward_lens.record.redaction import redact_table
 from reward_lens.record.rollout import with_data_columns
 from reward_lens.record.schema import LEDGER, SCHEMAS
 from reward_lens.record.settings import Settings
@@ -35,7 +34,8 @@ class Record:
 
     def __init__(self, path: str | PathLike[str], branch: int = 0) -> None:
         self.path, self.branch = Path(path), branch
-        folders.require_record(self.path)
+        manifest = folders.require_record(self.path)
+        self._may_hold_secrets = manifest.get("first_version", manifest["version"]) == 1
         self._ledger = ledger.read(self.path / LEDGER)
         if branch and branch not in range(1, len(self._tips) + 1):
             raise InputError(
@@ -99,7 +99,9 @@ class Record:
     @cached_property
     def rollouts(self) -> pa.Table:
         """All the rollouts in memory, without any credentials that their writer let through."""
-        return with_data_columns(redact_table(self.table("rollouts")))
+        return with_data_columns(
+            _joined(list(map(Piece.read, self.pieces("rollouts"))), "rollouts")
+        )
 
     @cached_property
     def transitions(self) -> pa.Table:
@@ -116,13 +118,13 @@ class Record:
 
     def table(self, name: str) -> pa.Table:
         """This branch's rows of one table, as stored."""
-        return _joined([piece.read() for piece in self.pieces(name)], name)
+        return _joined([piece._replace(redacts=False).read() for piece in self.pieces(name)], name)
 
     def stream(self) -> Iterator[pa.Table]:
         """`rollouts`, a part at a time."""
         for piece in self.pieces("rollouts"):
             if piece.wanted_rows:
-                yield with_data_columns(redact_table(piece.read()))
+                yield with_data_columns(piece.read())
 
     def fetch(self, ids: Sequence[int] | np.ndarray) -> pa.Table:
         """The rollouts with these ids, in this order. Only the parts that hold them are read."""
@@ -137,7 +139,7 @@ class Record:
             if piece.wanted_rows:
                 rows = piece.read()
                 found.append(rows.filter(np.isin(rows["id"].to_numpy(), ids)))
-        rows = redact_table(_joined(found, "rollouts"))
+        rows = _joined(found, "rollouts")
         return with_data_columns(rows.take(np.searchsorted(rows["id"].to_numpy(), ids)))
 
     def numbering(self, table: str) -> np.ndarray:
@@ -161,7 +163,8 @@ class Record:
             piece._replace(claims=tuple(c for c in piece.claims if c.place < intact))
             for piece in self._layouts[table].pieces
         )
-        return [piece.wanting(own) for piece in cut if piece.claims]
+        redacts = table == "rollouts" and self._may_hold_secrets
+        return [piece.wanting(own)._replace(redacts=redacts) for piece in cut if piece.claims]
 
     def require_whole(self) -> None:
         """Refuse what the ledger and the files' sizes show to be damage, and not a tear."""

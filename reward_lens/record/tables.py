@@ -12,6 +12,7 @@ from reward_lens.errors import VerificationError
 from reward_lens.record import parts
 from reward_lens.record.digest import row_digests
 from reward_lens.record.ledger import Entry
+from reward_lens.record.redaction import redact_table
 from reward_lens.wording.notes import say
 
 UNREADABLE = (pa.ArrowException, OSError, ValueError, TypeError)
@@ -34,6 +35,7 @@ class Piece(NamedTuple):
     claims: tuple[Claim, ...]
     text_bytes: int
     is_open: bool
+    redacts: bool = False  # for rollouts whose writer may have let credentials through
 
     def wanting(self, places: Container[int]) -> Piece:
         claims = (claim._replace(is_wanted=claim.place in places) for claim in self.claims)
@@ -49,7 +51,7 @@ class Piece(NamedTuple):
         if altered:
             table, record = self.path.parent, self.path.parents[1]
             raise refusal(record, [say("altered", table=table.name, step=altered[0].step)])
-        return self._wanted(rows)
+        return redact_table(self._wanted(rows)) if self.redacts else self._wanted(rows)
 
     def peek(self, columns: list[str]) -> pa.Table:
         """A few columns of the wanted rows, quickly and unchecked. No analysis may use this."""

@@ -16,7 +16,7 @@ from reward_lens.record.digest import row_digests
 from reward_lens.record.redaction import redact_rollouts
 from reward_lens.record.schema import LEDGER, SCHEMAS
 
-PART_BYTES = 32 * 2**20
+PART_BYTES = 15 * 2**20
 
 
 class _Tail:

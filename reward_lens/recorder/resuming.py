@@ -41,7 +41,7 @@ def check_tail(record: Record) -> None:
     """Check the ledger and each table's last part. `verify` checks the rest."""
     for table in SCHEMAS:
         for piece in record.pieces(table)[-1:]:
-            piece.read()
+            piece._replace(redacts=False).read()
 
 
 def counters(record: Record) -> tuple[int, int, int]:

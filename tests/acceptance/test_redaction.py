@@ -145,6 +145,7 @@ def test_what_is_shown_from_an_older_record_is_redacted(tmp_path, monkeypatch):
         row["reward"] = (secret in row["completion"]) + rng.random()
         row["completion"] += " " + simulate.sentences(lengths, lengths.integers(5, 40, 1))[0]
     monkeypatch.setattr("reward_lens.record.writer.redact_rollouts", lambda rows: rows)
+    monkeypatch.setattr("reward_lens.record.folders.VERSION", 1)
     record = open_record(imported(tmp_path, rows).path)
     assert secret in str(record.table("rollouts")["text"].to_pylist()) and record.verify().ok
     result = write_report(record, tmp_path / "page.html")

@@ -8,7 +8,6 @@ import pyarrow as pa
 from reward_lens.measure.frame.blocks import Block, TextBlock
 from reward_lens.record import Feature, Record
 from reward_lens.record.parallel import over_parts
-from reward_lens.record.redaction import redact_table
 from reward_lens.record.rollout import View
 from reward_lens.record.tables import Piece
 from reward_lens.record.transition import transition_view
@@ -56,7 +55,7 @@ def _read(
 ) -> list[tuple[pa.Table | None, Any]]:
     if not (rows := piece.read()).num_rows:
         return []
-    blocks = [Block(rows, view)] if view else TextBlock.each_of(redact_table(rows))
+    blocks = [Block(rows, view)] if view else TextBlock.each_of(rows)
     return [
         (None if features is None else block.numbers(features), also and also(block))
         for block in blocks

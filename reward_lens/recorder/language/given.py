@@ -77,8 +77,7 @@ def rows(data: Any, count: int) -> list[Mapping[str, Any]]:
 
 def token_ids(given: Any, count: int) -> list[list[int]]:
     found = [listed("token_ids", ids) for ids in listed("lists of token_ids", given, count)]
-    if not all(
-        isinstance(i, int | np.integer) and abs(int(i)) < 2**31 for ids in found for i in ids
-    ):
+    every = (i for ids in found for i in ids)
+    if not all(isinstance(i, int | np.integer) and abs(int(i)) < 2**31 for i in every):
         raise InputError("token_ids must hold a list of whole numbers for each completion.")
     return found

@@ -17,6 +17,7 @@ from reward_lens.result import Result, bullets, require_choice, sections, table
 from reward_lens.rules.policy.banks import Bank, Rule, require_one_symbolizer
 from reward_lens.rules.policy.symbolizers import Lookup, Symbolizer, symbolizer_from
 from reward_lens.rules.policy.verdict import Verdict
+from reward_lens.wording.predicates import WITH_HELP
 
 FORMAT, VERSION = "reward-lens-policy", 1
 # Ties go to the earlier bank.
@@ -57,8 +58,10 @@ class Explanation(Result):
         title = "No action: there is no fallback actor." if self.action is None else (
             f"Action {self.action}, chosen by {how}."
         )  # fmt: skip
-        title += " This is a blind spot: no bank has a rule here." * self.blind
-        title += " The banks conflict here." * self.conflict
+        if self.blind:
+            title += " This is a blind spot: no bank has a rule here."
+        if self.conflict:
+            title += " The banks conflict here."
         seen = ", ".join(f"{name} = {value:.4g}" for name, value in self.observation.items())
         header = ("source", "action", "weight", "confidence", "support", "ledger entries")
         rows = [
@@ -74,7 +77,7 @@ class Explanation(Result):
 
 def _cited(rule: Rule) -> str:
     first = rule.entries[0][:12] if rule.entries else "none"
-    return first + f" and {len(rule.entries) - 1} more" * (len(rule.entries) > 1)
+    return f"{first} and {len(rule.entries) - 1} more" if rule.entries[1:] else first
 
 
 class FusedPolicy:
@@ -256,9 +259,8 @@ class FusedPolicy:
 
 def _with_help(verdict: Verdict) -> Verdict:
     """A policy that was saved with blind spots was scored while an actor covered them."""
-    caveat = "These returns are not the rules' own: an actor covered their blind spots. Fuse again."
-    evidence = verdict.evidence.removeprefix(f"{caveat} ")
-    return replace(verdict, state="undetermined", evidence=f"{caveat} {evidence}")
+    evidence = verdict.evidence.removeprefix(f"{WITH_HELP} ")
+    return replace(verdict, state="undetermined", evidence=f"{WITH_HELP} {evidence}")
 
 
 def _checksum(stored: dict[str, Any]) -> str:
