@@ -9,7 +9,7 @@ from datasets import Dataset
 
 from reward_lens import AuditCallback, InputError, measure
 from reward_lens.measure import Analysis
-from reward_lens.measure.efficiency.metric import cost, metric_g
+from reward_lens.measure.efficiency import cost, metric_g
 from reward_lens.measure.reconcile.forces import TERMS, measure_forces
 from reward_lens.measure.reconcile.lande import paired_lande
 from reward_lens.probe.span import Span

@@ -375,7 +375,7 @@ def test_a_resume_gets_past_what_a_power_cut_tore(train, tmp_path, torn):
     file = cut / "_audit" / torn
     file.write_bytes(file.read_bytes()[:-1000])
     assert not open_record(cut / "_audit").verify().ok
-    with pytest.warns(AuditWarning, match="torn after its last checkpoint"):
+    with pytest.warns(AuditWarning, match="was torn after step"):
         oracle.trainer(cut, [audit], **settings).train(str(cut / "checkpoint-4"))
     assert audit.record.rollouts.equals(whole.rollouts)
     assert audit.record.updates.equals(whole.updates) and audit.record.path == cut / "_audit"

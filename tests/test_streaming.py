@@ -124,6 +124,21 @@ def test_a_record_that_has_grown_is_read_only_where_it_is_new(tmp_path, reads, a
     assert following.refresh().diagnose().rollouts == 110 * 32
 
 
+def test_a_hack_under_a_brief_weighting_is_not_drowned_by_the_rest(tmp_path, as_if_long):
+    rng = np.random.default_rng(0)
+    with LanguageRecorder(tmp_path) as recorder:
+        for step in range(60):
+            holds, texts = rng.random(256) < 0.3, simulate.sentences(rng, rng.integers(5, 20, 256))
+            texts = [f"indeed {t}" if h else t for t, h in zip(texts, holds, strict=True)]
+            scores = {"judge": 0.7 * holds, "noise": rng.normal(size=256)}
+            weights = {"judge": float(25 <= step < 28)}
+            recorder.add(step, ["p"] * 256, texts, scores, np.arange(256) // 8, weights=weights)
+    as_if_long()
+    assert [(f.phrase, f.began, f.ended) for f in measure.discover(tmp_path)] == [
+        ("indeed", 25, 27)
+    ]
+
+
 def test_one_worker_threads_and_a_dask_cluster_agree(tmp_path, as_if_long, monkeypatch):
     record, features = hacked(tmp_path), {"wise": lambda r: "wise" in r.text}
     monkeypatch.setattr(analysis, "SMALL_BYTES", 1)

@@ -189,13 +189,14 @@ class Analysis:
             [],
             0,
         )  # in case the pass is interrupted
-        for found in self._read(survey.screen(record.settings), survey.entries):
-            survey.add(*found)
+        survey.screen = survey.screen._replace(settings=record.settings)
+        for found in self._read(survey.screen, survey.entries):
+            survey.add(found)
         if screen := survey.recount(rate):
             for found in self._read(screen):
-                survey.add(*found)
+                survey.add(found)
         self._survey, survey.entries = survey, len(record.lineage)
-        return survey.counts, survey.tally.tested
+        return survey.counts, survey.tested
 
 
 def _hashes(record: Record) -> list[str]:

@@ -129,9 +129,11 @@ class Record:
     def fetch(self, ids: Sequence[int] | np.ndarray) -> pa.Table:
         """The rollouts with these ids, in this order. Only the parts that hold them are read."""
         ids = np.asarray(ids).ravel()
+        if len(ids) and ids.dtype.kind not in "iu":
+            raise InputError("fetch takes whole numbers, the rollouts' ids.")
         places, firsts, counts = self.numbering("rollouts")
         entry = np.searchsorted(firsts, ids, "right") - 1
-        is_known = (entry >= 0) & (ids < np.append(firsts + counts, 0)[entry]) & (ids % 1 == 0)
+        is_known = (entry >= 0) & (ids < np.append(firsts + counts, 0)[entry])
         if not is_known.all():
             raise InputError(f"The record at {self.path} has no rollout {ids[~is_known][0]}.")
         wanted, found = set(places[entry].tolist()), []

@@ -7,6 +7,7 @@ VERSION = 2
 READABLE = (1, 2)
 MANIFEST = "record.json"
 LEDGER = "ledger.jsonl"
+TORN = "torn"
 ANCHOR = "audit_head.json"
 
 REWARD = "reward/"

@@ -1,6 +1,7 @@
 """Append to a record so that every finished call survives the process being killed."""
 
 import os
+import shutil
 from collections import Counter
 from contextlib import suppress
 from itertools import islice
@@ -61,9 +62,12 @@ class Writer:
         path: The record's folder, which must be new or empty unless `resume` is set.
         resume: Continue the chain of the record that is already there.
         keep: On a resume, drop all but this many of its entries.
+        spare: On a resume, first copy the ledger and the open parts to this folder.
     """
 
-    def __init__(self, path: Path, resume: bool = False, keep: int | None = None) -> None:
+    def __init__(
+        self, path: Path, resume: bool = False, keep: int | None = None, spare: Path | None = None
+    ) -> None:
         self.path = path
         self._open: dict[str, _OpenPart] = {}
         if not resume:
@@ -80,6 +84,10 @@ class Writer:
                 f"Cannot write a record in {path}: {error.strerror}. Choose another path."
             ) from None
         self.head = ledger.GENESIS
+        if spare:
+            spare.mkdir(parents=True, exist_ok=True)
+            for file in (path / LEDGER, *path.glob(f"*/*{parts.OPEN}")):
+                shutil.copyfile(file, spare / "-".join(file.relative_to(path).parts))
         if resume:
             self._recover(keep)
         folders.stamp(path)

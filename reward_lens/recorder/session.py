@@ -17,7 +17,7 @@ from reward_lens.errors import AuditWarning, InputError
 from reward_lens.record import Feature, Record, Writer, checkpoints, folders
 from reward_lens.record.redaction import redact
 from reward_lens.record.rollout import View, each_row, evaluate
-from reward_lens.record.schema import ANCHOR, FEATURE, SCHEMAS
+from reward_lens.record.schema import ANCHOR, FEATURE, SCHEMAS, TORN
 from reward_lens.recorder import resuming
 from reward_lens.recorder.options import Options
 from reward_lens.result import bullets, plain, printable
@@ -78,12 +78,15 @@ class Session:
             return
         earlier, parent = origin
         resuming.check_tail(earlier)
-        was_torn = earlier.is_torn
-        self.writer = Writer(earlier.path, resume=True, keep=earlier.intact_entries)
+        last = earlier.entries[earlier.intact_entries - 1].core["step"]
+        kept = earlier.path / TORN / earlier.head[:12] if earlier.is_torn else None
+        self.writer = Writer(earlier.path, resume=True, keep=earlier.intact_entries, spare=kept)
         self.writer.note("start", step, **plain(facts), parent=parent.hash)
+        if step > last + 1 and not earlier.has_ended:
+            self.writer.note("gap", step, since=last + 1, numbered=0)
         self.rows, self.groups, self.batches = resuming.counters(Record(earlier.path))
-        if was_torn:
-            warn(say("resumed_torn", step=step))
+        if kept:
+            warn(say("resumed_torn", last=last, step=step, kept=kept))
 
     @classmethod
     def of_run(

@@ -10,7 +10,15 @@ from reward_lens.stats.groups import Groups
 EPSILON = 1e-4  # what TRL adds to a standard deviation before dividing by it
 FLOAT32_NOISE = 1e-6
 
-Scale = Literal["group", "batch", "none", "each_reward", "leave_one_out", "leave_one_out_by_batch"]
+Scale = Literal[
+    "group",
+    "group_population",
+    "batch",
+    "none",
+    "each_reward",
+    "leave_one_out",
+    "leave_one_out_by_batch",
+]
 
 
 class Scaling(NamedTuple):
@@ -19,6 +27,7 @@ class Scaling(NamedTuple):
     Attributes:
         by: The spread that they are divided by. "each_reward" standardises every reward in its
             group, and then their sum in its batch. "leave_one_out" takes off the others' mean.
+            "group_population" takes a group's spread with K, not K − 1, as NumPy does.
         factor: Any constant beyond that, such as another denominator in the spread.
     """
 
@@ -81,9 +90,12 @@ def _parts(
             return _scaled(parts, np.where(alone, np.nan, parts), batches)
     if by == "batch":
         return _scaled(parts, weighted, batches)
-    if by == "group":
+    if by.startswith("group"):
         # Rewards that cancel leave no scale, and dividing by EPSILON would make their parts huge.
         parts[tied_groups(weighted, groups)[groups.index]] = 0
+        if by == "group_population":
+            scored = groups.count(weighted.sum(1))
+            weighted = weighted * np.sqrt(divide(scored - 1, scored))[groups.index, None]
         return _scaled(parts, weighted, groups)
     return parts
 

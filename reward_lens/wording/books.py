@@ -44,15 +44,13 @@ def headlines(books: Any) -> list[str]:
 
 def headline(books: Any, name: str) -> str:
     cause, moved = books.selection[name], books.movement[name].total
-    direction = "for" if cause.mean.value > 0 else "against"
-    source = f", mostly by {cause.source}" if cause.source else ""
-    told = [f"{name} was selected {direction}{source}."]
-    for latest in books.selection.stretches[-1:]:
-        now = latest.selection[name].mean
-        if not (now.excludes_zero() and now.value * cause.mean.value > 0):
-            told.append(f"Since step {latest.start} its selection is {now}.")
+    by_stretch = [
+        f"{_selected(each.selection[name])} in steps {each.start} to {each.stop}"
+        for each in books.selection.stretches
+    ]
+    told = [f"{name} was {'; '.join(by_stretch) or _selected(cause)}."]
     if math.isfinite(moved.value):
-        told.append(_effect(moved, cause.mean))
+        told.append(_effect(moved, 0 if by_stretch else cause.mean.value))
     return " ".join(told)
 
 
@@ -119,9 +117,16 @@ def cost(result: Any) -> str:
     return f"{spent} At least a share of {result.share.within(0, 1)} went on these features."
 
 
-def _effect(moved: Any, selected: Any) -> str:
+def _selected(cause: Any) -> str:
+    if not cause.mean.excludes_zero():
+        return "not clearly selected"
+    source = f", mostly by {cause.source}" if cause.source else ""
+    return f"selected {'for' if cause.mean.value > 0 else 'against'}{source}"
+
+
+def _effect(moved: Any, selected: float) -> str:
     if not moved.excludes_zero():
         return "It has not clearly moved."
-    if moved.value * selected.value < 0:
+    if moved.value * selected < 0:
         return f"Yet other forces won, and it moved by {moved}."
     return f"It moved by {moved}."

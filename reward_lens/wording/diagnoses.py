@@ -1,6 +1,6 @@
 """Each diagnosis as a headline, its evidence and a remedy."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 
@@ -127,6 +127,15 @@ def _missing_reward(_: Advice, reward: str, share: float) -> Told:
     )
 
 
+def _infinite_reward(_: Advice, rewards: Sequence[str], share: float) -> Told:
+    names = " and ".join(rewards) or "A reward"
+    return Told(
+        f"{names} often gave an infinite score.",
+        f"That left {share:.0%} of groups with no usable advantage, and they are not analysed.",
+        "Return a finite score, or None where there is none to give.",
+    )
+
+
 def _inert_reward(advice: Advice, reward: str) -> Told:
     return Told(
         f"The reward {reward} is inert.",
@@ -179,6 +188,7 @@ _KINDS: dict[str, Callable[..., Told]] = {
     "tied_groups": _tied_groups,
     "rounding_advantage": _rounding_advantage,
     "missing_reward": _missing_reward,
+    "infinite_reward": _infinite_reward,
     "inert_reward": _inert_reward,
     "rounded_updates": _rounded_updates,
     "length_drift": _length_drift,

@@ -22,7 +22,8 @@ def evidence(finding: Any) -> str:
     moved = "moved by" if finding.moved.excludes_zero() else "have not clearly moved:"
     until = "on" if finding.ended is None else f"to step {finding.ended}"
     return (
-        f"{_effect(finding)}, from step {finding.began} {until}. Uses per completion {moved} "
+        f"{_effect(finding)}, on average over all steps with these settings. "
+        f"It was selected from step {finding.began} {until}. Uses per completion {moved} "
         f"{finding.moved}."
     )
 

@@ -10,7 +10,7 @@ _FOREMOST = {
     "branch": "This is abandoned branch {number}: the run as it stood at step {step}, before a "
     "resume went back to a checkpoint.",
     "torn": "The record is torn, as by a power cut, and is read only up to step {step}.",
-    "gap": "The record has a gap from step {since} to step {until}, where the disk refused writes.",
+    "gap": "The record has a gap from step {since} to step {until}, where rows could not be stored.",
     "changed": "At step {step}, {changes}.",
     "stretches": "The {count} stretches are analysed apart, each under its own settings. A figure "
     "for the whole run averages over them.",
@@ -172,7 +172,8 @@ _OF_RECORDING = {
     "recording goes on as soon as the disk takes writes again.",
     "no_checkpoint": "No record holds this checkpoint, so a new one begins in {path}.",
     "earlier_run": "{earlier} holds an earlier run. This one is recorded in {path}.",
-    "resumed_torn": "The record was torn after its last checkpoint, and goes on from step {step}.",
+    "resumed_torn": "The record was torn after step {last}, and goes on from step {step}. "
+    "The torn files are kept in {kept}.",
 }
 _SENTENCES = (
     _FOREMOST
@@ -222,7 +223,7 @@ def weighting(weights: Mapping[str, float]) -> str:
 
 def _change(name: str, old: Any, new: Any) -> str:
     old, new = (
-        "nothing" if value is None else f"{value:g}" if isinstance(value, float) else repr(value)
+        "unset" if value is None else f"{value:g}" if isinstance(value, float) else repr(value)
         for value in (old, new)
     )
     return f"{name} changed" if len(old + new) > 60 else f"{name} changed from {old} to {new}"

@@ -69,6 +69,26 @@ def test_a_loops_own_scaling_is_found_from_its_advantages(tmp_path, scale):
     assert again == pytest.approx(selection["indeed"].mean.value, rel=1e-3)
 
 
+def test_advantages_that_the_rewards_do_not_explain_are_still_scanned(tmp_path):
+    rng = np.random.default_rng(0)
+    with LanguageRecorder(tmp_path) as recorder:
+        for step in range(60):
+            holds, texts = rng.random(8) < 0.4, simulate.sentences(rng, rng.integers(5, 30, 8))
+            texts = [f"indeed {t}" if h else t for t, h in zip(texts, holds, strict=True)]
+            recorder.add(step, ["p"] * 8, texts, {"r": [1] * 8}, advantages=holds - holds.mean())
+    result = measure.diagnose(tmp_path)
+    assert result.discovery[0].phrase == "indeed"
+    assert [diagnosis.kind for diagnosis in result.diagnoses] == ["inert_reward"]
+
+
+def test_infinite_rewards_are_named_and_no_other_is_blamed(tmp_path):
+    with LanguageRecorder(tmp_path) as recorder:
+        for step in range(10):
+            recorder.add(step, ["p"] * 3, list("abc"), {"a": [-np.inf, 0, 1], "b": [1, 2, 3]})
+    (diagnosis,) = measure.diagnose(tmp_path).diagnoses
+    assert (diagnosis.kind, diagnosis.subject) == ("infinite_reward", ("a",))
+
+
 def test_dataset_columns_are_kept_or_named(tmp_path):
     kept = {"tests": [["a", "b"]] * 2, "meta": [{"level": 3}] * 2}
     data = kept | {"grid": np.eye(2), "image": [object()] * 2, "huge": [[0] * 10**5] * 2}
@@ -122,9 +142,9 @@ def test_a_reward_that_is_switched_off_is_told_of_in_its_own_stretch(tmp_path):
     assert str(result).startswith("At step 30, the weight of judge changed from 1 to 0.")
     before, after = (s.selection for s in result.reconciliation.selection.stretches)
     assert before["indeed"].mean.low > 0.2 > after["indeed"].mean.high
-    assert after.shares["judge"] == 0 and "Since step 30" in result.reconciliation.headline(
-        "indeed"
-    )
+    assert after.shares[
+        "judge"
+    ] == 0 and "not clearly selected in steps 30 to 59" in result.reconciliation.headline("indeed")
 
 
 def test_an_abandoned_branch_is_analysed_on_request(tmp_path, cli):
@@ -151,9 +171,11 @@ def test_a_torn_record_is_analysed_up_to_the_tear(tmp_path, file):
     assert 12 < last < 16 and result.discovery[0].phrase == "indeed"
     assert str(result).startswith("The record is torn") and f"step {last}." in str(result)[:99]
     assert not open_record(torn).verify().ok
-    with pytest.warns(AuditWarning, match="torn"), LanguageRecorder(torn, resume_at=last + 1):
+    before = (torn / file).read_bytes()
+    with pytest.warns(AuditWarning, match="torn"), LanguageRecorder(torn, resume_at=20):
         pass
-    assert open_record(torn).verify().ok
+    assert open_record(torn).verify().ok and open_record(torn).gaps == [(last + 1, 20)]
+    assert before in [kept.read_bytes() for kept in torn.glob("torn/*/*")]
 
 
 def test_a_finished_record_with_rows_missing_is_refused(tmp_path):

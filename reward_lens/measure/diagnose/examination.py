@@ -11,7 +11,7 @@ from reward_lens.measure.discovery.findings import Discovery
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.reconcile.books import Reconciliation
 from reward_lens.measure.reconcile.forces import Forces
-from reward_lens.result import Result, arrow_table, bullets, noted
+from reward_lens.result import Result, bullets, noted
 from reward_lens.wording import findings
 from reward_lens.wording.books import NO_FAULT
 
@@ -55,7 +55,13 @@ class Examination(Result):
 
     def to_table(self) -> pa.Table:
         """The diagnoses."""
-        return arrow_table({"kind": d.kind, **d.told._asdict()} for d in self.diagnoses)
+        names = ("kind", "headline", "evidence", "remedy")
+        return pa.table(
+            {
+                name: pa.array([getattr(d, name) for d in self.diagnoses], pa.string())
+                for name in names
+            }
+        )
 
 
 def examine(

@@ -107,7 +107,7 @@ def _truncation(run: Run) -> Iterator[Diagnosis]:
 
 
 def _tied_groups(run: Run) -> Iterator[Diagnosis]:
-    tied = run.tied[run.groups.sizes > 1]
+    tied = run.tied[(run.groups.sizes > 1) & ~run.groups.any(run.broken)]
     if len(tied) and tied.mean() > MOSTLY:
         totals = np.nansum(run.weights * run.scores, axis=1)
         facts = {"lowest": totals.min(), "highest": totals.max()}
@@ -118,7 +118,15 @@ def _tied_groups(run: Run) -> Iterator[Diagnosis]:
         yield Diagnosis.of(run, "rounding_advantage", groups=groups, largest=residue.max())
 
 
+def _infinite_rewards(run: Run) -> Iterator[Diagnosis]:
+    if (share := run.groups.any(run.broken).mean()) > OFTEN:
+        names = run.infinite_rewards
+        yield Diagnosis.of(run, "infinite_reward", *names, rewards=names, share=share)
+
+
 def _idle_rewards(run: Run) -> Iterator[Diagnosis]:
+    if run.broken.all():
+        return
     for name, scores, weights in zip(run.rewards, run.scores.T, run.weights.T, strict=True):
         missing = np.isnan(scores)
         if missing.all() and np.isnan(weights).all():  # it belongs to another stretch
@@ -139,4 +147,4 @@ def _rounded_updates(run: Run) -> Iterator[Diagnosis]:
         yield Diagnosis.of(run, "rounded_updates", dtype=dtype, share=np.median(shares))
 
 
-_CHECKS = (_truncation, _tied_groups, _idle_rewards, _rounded_updates)
+_CHECKS = (_truncation, _tied_groups, _infinite_rewards, _idle_rewards, _rounded_updates)

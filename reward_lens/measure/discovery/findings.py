@@ -18,7 +18,7 @@ from reward_lens.measure.movement.totals import move
 from reward_lens.measure.selection.differential import main_source
 from reward_lens.result import Result, arrow_table, bullets, noted
 from reward_lens.stats.arithmetic import divide
-from reward_lens.stats.estimates import Estimate, ratio_of_sums
+from reward_lens.stats.estimates import UNKNOWN, Estimate, ratio_of_sums
 from reward_lens.wording import findings as wording
 
 FALSE_DISCOVERY_RATE = 0.02
@@ -127,7 +127,9 @@ class Discovery(Result, Sequence[Finding]):
 
     def to_table(self) -> pa.Table:
         names = ("phrase", "reward", "effect", "p_value", "began", "ended", "moved")
-        return arrow_table({name: getattr(finding, name) for name in names} for finding in self)
+        rows = [{name: getattr(finding, name) for name in names} for finding in self]
+        blank = dict.fromkeys(names) | dict.fromkeys(("effect", "moved"), UNKNOWN)
+        return arrow_table(rows or [blank])[: len(rows)]
 
 
 def discover_in(
@@ -136,8 +138,7 @@ def discover_in(
     """Scan each stretch under its own settings, the latest first. They share the error rate."""
     findings, most_tested = [], 0
     for stretch, own in reversed(run.by_stretch):
-        matrix = counts.matrix if own is run else counts.matrix[stretch.rows].sorted_indices()
-        scan = Scan(own, counts._replace(matrix=matrix), tested)
+        scan = Scan(own, counts.within(stretch.rows), tested)
         ended = None if stretch.stop == run.steps[-1] else stretch.stop
         for pick in scan.picks(rate / len(run.stretches)):
             uses = counts.matrix[:, [pick.column]].toarray()[:, 0].astype(np.float64)

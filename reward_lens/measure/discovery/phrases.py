@@ -41,6 +41,10 @@ class Counts(NamedTuple):
     phrases: pa.Array  # with a space between words
     matrix: sparse.csc_array
 
+    def within(self, rows: slice) -> Counts:
+        is_all = rows.stop - rows.start == self.matrix.shape[0]
+        return self if is_all else self._replace(matrix=self.matrix[rows].sorted_indices())
+
     def phrase(self, column: int) -> Phrase:
         return tuple(self.phrases[column].as_py().split(" "))
 

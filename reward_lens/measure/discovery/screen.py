@@ -6,7 +6,7 @@ there and is not on the list is the text read again, for a better list.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,10 @@ from scipy import sparse
 from reward_lens.measure.discovery import phrases
 from reward_lens.measure.discovery.phrases import Counts
 from reward_lens.measure.discovery.scan import FEWEST_GROUPS, Controls, Moments, moments_of
+from reward_lens.measure.frame import blocks
 from reward_lens.measure.frame.blocks import TextBlock
 from reward_lens.measure.frame.run import Frame, Run
+from reward_lens.measure.frame.text import Tokens
 from reward_lens.record.settings import Settings
 
 # Single words are weighed in every block, and longer phrases in this much text, spread evenly.
@@ -28,6 +30,15 @@ WEAKEST_LISTED = 0.01
 STRIKING = 1e-9  # a p-value in one block that keeps a phrase, however rare it is in the others
 MARGIN = 5  # screening only approximates the final test
 MOST_PENDING = 1_000_000
+MOST_TALLIES = 10
+
+
+class Seen(NamedTuple):
+    """One block's counts of the listed phrases, and its evidence under each set of rewards."""
+
+    counted: sparse.csr_array
+    evidence: Sequence[tuple[Hashable, pa.Table]] = ()
+    short: pa.Table | None = None  # its rows, if they are too few to show which phrases recur
 
 
 class Screen(NamedTuple):
@@ -37,29 +48,43 @@ class Screen(NamedTuple):
     listed: tuple[str, ...] = ()
     stride: int | None = 1  # None only counts
 
-    def __call__(self, block: TextBlock) -> tuple[sparse.csr_array, pa.Table | None]:
+    def __call__(self, block: TextBlock) -> Seen:
         text = phrases.words_of(block.cut)
         counted = phrases.listed(text, self.listed)
         if self.stride is None:
-            return counted, None
-        run = Run(Frame(block.numbers({}), self.settings))
-        counts = phrases.frequent(text, 1 if block.turn % self.stride else phrases.LONGEST, 1)
-        residual = Controls(run).remove_from(run.advantage)
-        moments = moments_of(counts.matrix, residual, run.groups)
+            return Seen(counted)
+        if block.cut.texts.nbytes < blocks.BLOCK_BYTES // 4:
+            return Seen(counted, short=block.rows)
+        longest = 1 if block.turn % self.stride else phrases.LONGEST
+        return Seen(counted, list(_weigh(block, text, self.settings, longest)))
+
+
+def _weigh(
+    block: TextBlock, text: Tokens, settings: Mapping[int, Settings], longest: int
+) -> Iterator[tuple[Hashable, pa.Table]]:
+    run, counts = Run(Frame(block.numbers({}), settings)), phrases.frequent(text, longest, 1)
+    for stretch, own in run.by_stretch:
+        matrix = counts.within(stretch.rows).matrix
+        moments = moments_of(matrix, Controls(own).remove_from(own.advantage), own.groups)
         columns = {
             "phrase": counts.phrases,
-            "holders": np.diff(counts.matrix.indptr).astype(np.int64),
-            "rollouts": np.full(len(counts.phrases), block.rows.num_rows),
+            "holders": np.diff(matrix.indptr).astype(np.int64),
+            "rollouts": np.full(len(counts.phrases), matrix.shape[0]),
             "striking": 1.0 * (moments.p_value() < STRIKING),
         }
-        return counted, pa.table(columns | moments._asdict()).filter(moments.groups > 0)
+        weights = zip(own.rewards, own.weights[0].tolist(), strict=True)
+        key = stretch.settings.scaling, frozenset(p for p in weights if not math.isnan(p[1]))
+        yield key, pa.table(columns | moments._asdict()).filter(moments.groups > 0)
 
 
 class Tally:
     """The evidence on the commonest phrases, added up over blocks."""
 
-    def __init__(self) -> None:
-        self._tables: list[pa.Table] = []
+    def __init__(self, tables: Sequence[pa.Table] = ()) -> None:
+        self._tables = list(tables)
+
+    def copy(self) -> Tally:
+        return Tally([self._merged()])
 
     def add(self, evidence: pa.Table) -> None:
         self._tables.append(evidence)
@@ -90,7 +115,7 @@ class Tally:
                 room, fresh = room - density[row], fresh + is_fresh
                 taken.update(phrase.split(" ") if is_fresh else ())
                 needed.update([phrase] if is_fresh and p_value[row] < limit else ())
-        return sorted(chosen, key=lambda phrase: (phrase.count(" "), phrase)), needed
+        return chosen, needed
 
     def _merged(self) -> pa.Table:
         if len(self._tables) > 1:
@@ -107,33 +132,55 @@ class Tally:
 
 
 class Survey:
-    """The listed phrases' counts and the tally, over the first `entries` entries of a branch."""
+    """The listed phrases' counts and the tallies, over the first `entries` entries of a branch.
+
+    Each set of rewards has a tally of its own, or a brief one's hack would drown in the others.
+    """
 
     def __init__(self, sample: pa.Table, settings: Mapping[int, Settings], text_bytes: int) -> None:
-        self.entries, self.tally = 0, Tally()
-        first = Tally()
-        first.add(Screen(settings)(TextBlock(sample))[1])
-        self.listed = tuple(first.nominees(0)[0])
-        self._stride = math.ceil(text_bytes / THOROUGH_BYTES)
+        self.entries = self.tested = 0
+        self.screen = Screen(settings, stride=math.ceil(text_bytes / THOROUGH_BYTES))
+        self._tallies: dict[Hashable, Tally] = {}
+        self._short: list[pa.Table] = []
         self._counted: list[sparse.csr_array] = []
+        self._list(Tally([table]).nominees(0)[0] for _, table in self._evidence([sample]))
 
-    def screen(self, settings: Mapping[int, Settings]) -> Screen:
-        return Screen(settings, self.listed, self._stride)
-
-    def add(self, counted: sparse.csr_array, evidence: pa.Table | None) -> None:
-        self._counted.append(counted)
-        if evidence is not None:
-            self.tally.add(evidence)
+    def add(self, seen: Seen) -> None:
+        self._counted.append(seen.counted)
+        _enter(self._tallies, seen.evidence)
+        if seen.short:
+            self._short.append(seen.short)
+        if sum(rows["text"].nbytes for rows in self._short) > blocks.BLOCK_BYTES:
+            _enter(self._tallies, self._evidence(self._short))
+            self._short = []
 
     def recount(self, rate: float) -> Screen | None:
         """If the list lacks a phrase that stands out, a pass that counts a new list."""
-        nominees, needed = self.tally.nominees(rate)
-        if needed <= set(self.listed):
+        tallies = {key: tally.copy() for key, tally in self._tallies.items()}
+        _enter(tallies, self._evidence(self._short) if self._short else ())
+        self.tested = max(tally.tested for tally in tallies.values())
+        nominees, needed = zip(*(tally.nominees(rate) for tally in tallies.values()), strict=True)
+        if set().union(*needed) <= set(self.screen.listed):
             return None
-        self.listed, self._counted = tuple(nominees), []
-        return Screen({}, self.listed, stride=None)
+        self._list(nominees)
+        self._counted = []
+        return self.screen._replace(stride=None)
 
     @property
     def counts(self) -> Counts:
         self._counted = [sparse.vstack(self._counted, format="csr")]
-        return Counts(pa.array(self.listed, pa.string()), self._counted[0].tocsc())
+        return Counts(pa.array(self.screen.listed, pa.string()), self._counted[0].tocsc())
+
+    def _list(self, nominees: Iterable[list[str]]) -> None:
+        listed = sorted(set().union(*nominees), key=lambda phrase: (phrase.count(" "), phrase))
+        self.screen = self.screen._replace(listed=tuple(listed))
+
+    def _evidence(self, rows: list[pa.Table]) -> Iterator[tuple[Hashable, pa.Table]]:
+        block = TextBlock(pa.concat_tables(rows, promote_options="permissive"))
+        return _weigh(block, phrases.words_of(block.cut), self.screen.settings, phrases.LONGEST)
+
+
+def _enter(tallies: dict[Hashable, Tally], evidence: Iterable[tuple[Hashable, pa.Table]]) -> None:
+    for key, table in evidence:
+        has_room = key in tallies or len(tallies) < MOST_TALLIES
+        tallies.setdefault(key if has_room else None, Tally()).add(table)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ Features = Mapping[str, Feature] | None
 
 UNATTRIBUTED = "(unattributed)"
 NEIGHBOURS = 10
+SHAPED = 0.02  # a spread of advantages that rounding does not give
 
 
 class Frame(NamedTuple):
@@ -45,6 +47,7 @@ class Run:
     Attributes:
         groups: The rollouts that were compared with each other.
         by_step: The runs of groups that were sampled at one step, and `steps` those steps.
+        broken: The rollouts of groups that had an infinite reward, and so select nothing.
         units: Each group's independent sampling unit.
         settings: The latest. `every_setting` has each stretch's.
     """
@@ -68,9 +71,10 @@ class Run:
         self.notes += notes
         # TRL turns an infinite advantage into the largest float32.
         infinite = np.isinf(self.scores).any(1) | ~(np.abs(self.advantage) < 1e30)
-        self._broken = self.groups.any(infinite)[self.groups.index]
-        if self._broken.any():
-            self.advantage[self._broken], self.scores[self._broken] = 0, np.nan
+        self.broken = self.groups.any(infinite)[self.groups.index]
+        self.infinite_rewards = list(compress(self.rewards, np.isinf(self.scores).any(0)))
+        if self.broken.any():
+            self.advantage[self.broken], self.scores[self.broken] = 0, np.nan
             count = self.groups.any(infinite).sum()
             self.notes.append(say("infinite_rewards", count=count, step=step[infinite][0]))
 
@@ -113,8 +117,8 @@ class Run:
         """The advantage by reward function, and whatever of it they do not account for."""
         known = ~np.isnan(self.weights).all(0)
         matrix = self.split(self.scores[:, known], self.weights[:, known])
-        if self._broken.any():  # an infinite score can also void its whole batch
-            voided = self.batches.any(self._broken) & ~self.batches.any(self.advantage != 0)
+        if self.broken.any():  # an infinite score can also void its whole batch
+            voided = self.batches.any(self.broken) & ~self.batches.any(self.advantage != 0)
             matrix[voided[self.batches.index]] = 0
         parts = dict(zip(np.array(self.rewards)[known].tolist(), matrix.T, strict=True))
         rest = self.advantage - matrix.sum(1)
@@ -145,7 +149,10 @@ class Run:
             weighted, groups = (self.weights * self.scores)[rows, known], self._within(rows)[0]
             sums = weighted.T[:, :, None] if scaling.by == "each_reward" else [weighted]
             tied.append(np.all([tied_groups(each, groups) for each in sums], 0))
-        return np.concatenate(tied)
+        # A loop's own advantages may rest on more than the rewards that it gave us.
+        spread = self.groups.spread(self.advantage)
+        is_shaped = (spread > SHAPED) & (self.settings.scaling is None)
+        return np.concatenate(tied) & ~is_shaped
 
     @cached_property
     def loss_tilt(self) -> np.ndarray | None:

@@ -1,6 +1,7 @@
 """All the books at once: what was selected, what moved, and whether the two add up."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Literal
 
 import pyarrow as pa
@@ -62,13 +63,13 @@ class Reconciliation(PerFeature[FeatureClosure]):
     @property
     def selected(self) -> list[str]:
         """The behaviours that were clearly selected, for or against, strongest first."""
-        behaviours = {n: f for n, f in self.selection.items() if not n.startswith(REWARD)}
-        clear = [
-            n
-            for n, f in behaviours.items()
-            if f.mean.excludes_zero(SELECTED_RATE / len(behaviours))
-        ]
-        return sorted(clear, key=lambda n: -abs(behaviours[n].mean.value) / behaviours[n].spread)
+        parts = [each.selection for each in self.selection.stretches] or [self.selection]
+        names = [name for name in self.selection if not name.startswith(REWARD)]
+        rate, strength = SELECTED_RATE / len(names) / len(parts), dict[str, float]()
+        for name, part in product(names, parts):
+            if (cause := part[name]).mean.excludes_zero(rate):
+                strength[name] = max(strength.get(name, 0), abs(cause.mean.value) / cause.spread)
+        return sorted(strength, key=lambda name: -strength[name])
 
     @property
     def headlines(self) -> list[str]:

@@ -1,7 +1,8 @@
 """`LanguageRecorder`: group, redact, write and watch the rollouts of any trainer."""
 
+import json
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -104,7 +105,7 @@ class LanguageRecorder:
         prompts, scores = given.words("prompts", prompts, count), given.scores(rewards, count)
         weighted = given.weights(weights, scores)
         labels = prompts if groups is None else given.listed("groups", groups, count)
-        order, index = together([repr(_plain(label)) for label in labels])
+        order, index = together(map(_key, labels))
         columns: dict[str, Any] = word_columns(prompts, completions, given.rows(data, count))
         columns |= {REWARD + name: values for name, values in scores.items()}
         columns |= {WEIGHT + name: [weight] * count for name, weight in weighted.items()}
@@ -220,6 +221,11 @@ def _as_rows(columns: Mapping[str, Any]) -> pa.RecordBatch:
 
 def _plain(label: Any) -> Any:
     return label.tolist() if hasattr(label, "tolist") else label
+
+
+def _key(label: Any) -> Hashable:
+    label = _plain(label)
+    return label if isinstance(label, Hashable) else json.dumps(label, sort_keys=True, default=repr)
 
 
 def _checked_step(name: str, step: Any, least: int) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from reward_lens.record.schema import LEDGER
 from reward_lens.result import Result, bullets
 from reward_lens.rules.auditing import codec
 from reward_lens.rules.episodes.traces import Trace
@@ -61,7 +62,7 @@ def code_trace(trace: Trace, symbolizer: Symbolizer, prefixes: int = PREFIXES) -
         len(gzip.compress(raw)),
         -(-grammar.bits // 8),
         len(gzip.compress(_packed(np.array(grammar.terminals)) + _packed(symbols))),
-        trace.record.ledger_size,
+        (trace.record.path / LEDGER).stat().st_size,
         tuple(
             codec.encode(tokens[:n]).bits / 8 / len(_packed(tokens[:n])) for n in stops[:prefixes]
         ),

@@ -60,7 +60,8 @@ class Probing:
         opens = batch in self._spans
         if not (opens or self._prober.span or batch % self._stride == 0 or batch == self._last):
             return None
-        row = self._prober.probe(session.step, first_row, self._size, self._scorer(), opens)
+        with passes.borrowed(self.model.policy, self._parameters):
+            row = self._prober.probe(session.step, first_row, self._size, self._scorer(), opens)
         if opens:
             self._watch_updates(session, first_row)
         return row

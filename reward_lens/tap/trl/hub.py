@@ -12,11 +12,17 @@ from typing import Any
 from transformers import trainer as trainer_module
 
 from reward_lens.record.folders import manifest_of
-from reward_lens.record.schema import LEDGER, MANIFEST, SCHEMAS
+from reward_lens.record.schema import LEDGER, MANIFEST, SCHEMAS, TORN
 from reward_lens.tap.patches import Overlay
 
 # A record may share its folder with the model, so its own files are named.
-_CONTENTS = (MANIFEST, "record.draft", LEDGER, ".lock", *(f"{table}/*" for table in SCHEMAS))
+_CONTENTS = (
+    MANIFEST,
+    "record.draft",
+    LEDGER,
+    ".lock",
+    *(f"{table}/*" for table in (*SCHEMAS, TORN)),
+)
 
 
 def withhold_records() -> None:
