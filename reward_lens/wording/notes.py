@@ -10,7 +10,7 @@ _FOREMOST = {
     "branch": "This is abandoned branch {number}: the run as it stood at step {step}, before a "
     "resume went back to a checkpoint.",
     "torn": "The record is torn, as by a power cut, and is read only up to step {step}.",
-    "gap": "The record has a gap from step {since} to step {until}, where rows could not be stored.",
+    "gap": "The record has a gap from step {since} to step {until}, where rows were lost.",
     "changed": "At step {step}, {changes}.",
     "stretches": "The {count} stretches are analysed apart, each under its own settings. A figure "
     "for the whole run averages over them.",

@@ -9,6 +9,7 @@ import torch
 from stable_baselines3.common.utils import obs_as_tensor
 
 from reward_lens.envs.sb3 import settings
+from reward_lens.probe import passes, weights
 from reward_lens.record.spaces import MOST_VALUES, describe
 
 MOST_A_BATCH, ONE_IN = 8, 256
@@ -43,14 +44,10 @@ def log_probabilities(model: Any, inputs: np.ndarray, actions: np.ndarray) -> np
     taken = (
         torch.tensor(actions, device=policy.device).float().reshape(-1, *model.action_space.shape)
     )
-    was_training = policy.training
-    try:
+    with passes.borrowed(policy, weights.trainable(policy)), torch.no_grad():
         policy.set_training_mode(False)
-        with torch.no_grad():
-            tensors = obs_as_tensor(seen.get(None, seen), policy.device)
-            return policy.get_distribution(tensors).log_prob(taken).cpu().numpy()
-    finally:
-        policy.set_training_mode(was_training)
+        tensors = obs_as_tensor(seen.get(None, seen), policy.device)
+        return policy.get_distribution(tensors).log_prob(taken).cpu().numpy()
 
 
 def _flat(observations: Any, index: Any) -> np.ndarray:
