@@ -32,7 +32,7 @@ class Ranks:
     def __init__(self, index: int, count: int) -> None:
         self.index, self.count, self.is_main = index, count, index == 0
         # A group of our own keeps these off the accelerator, and apart from the trainer's calls.
-        self._group = distributed.new_group(backend="gloo") if count > 1 else None
+        self._group: Any = distributed.new_group(backend="gloo") if count > 1 else None
 
     def share[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
