@@ -14,25 +14,28 @@ from reward_lens.record import redaction, writer
 from rigs.ordinary import completions, maths, source_of
 
 
-def import_cost(folder, texts, pairs=7):
-    """The ratio of CPU seconds, with the patterns compiled anew for each import."""
+def import_cost(folder, texts, runs=5):
+    """CPU seconds in redaction over those in the rest. The patterns are compiled anew each time."""
     rng, log = random.Random(0), folder / "log.jsonl"
     with log.open("w") as file:
         for i, text in enumerate(texts):
             row = {"step": i // 512, "prompt": f"q{i // 8}", "completion": text}
             print(json.dumps(row | {"reward": rng.random()}), file=file)
 
-    def seconds(name):
-        redaction._scanner.cache_clear()
-        start = time.process_time()
-        import_run(log, folder / name)
-        return time.process_time() - start
+    def timed(rows):
+        spent[-1] -= time.thread_time()
+        rows = redaction.redact_rollouts(rows)
+        spent[-1] += time.thread_time()
+        return rows
 
-    ratios = []
-    for pair in range(pairs):
-        with mock.patch.object(writer, "redact_rollouts", lambda rows: rows):
-            without = seconds(f"plain-{pair}")
-        ratios.append(seconds(f"redacted-{pair}") / without - 1)
+    ratios, spent = [], []
+    for run in range(runs):
+        redaction._scanner.cache_clear()
+        spent.append(0.0)
+        start = time.process_time()
+        with mock.patch.object(writer, "redact_rollouts", timed):
+            import_run(log, folder / str(run))
+        ratios.append(spent[-1] / (time.process_time() - start - spent[-1]))
     return f"adds {statistics.median(ratios):.1%} ({min(ratios):.1%} to {max(ratios):.1%})"
 
 

@@ -55,8 +55,8 @@ def write_record(source: Imported, path: Path) -> None:
         )
     numbers = _numbers(source, order, groups, batches)
     config = {"host": "import", "source": source.format, "scaling": source.scaling.by}
-    config |= {"notes": list(_notes(source, groups, len(batches)))}
-    session = Session(path, {}, 0, {"config": config}, allows_gaps=False)
+    notes = list(_notes(source, groups, len(batches)))
+    session = Session(path, {}, 0, {"config": {**config, "notes": notes}}, allows_gaps=False)
     recorder = LanguageRecorder.within(session, None)
     try:
         for part in progress(_entries(source.rows.sizes[order], groups, batches), "Writing"):

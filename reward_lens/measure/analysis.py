@@ -1,6 +1,7 @@
 """One analysis of one record: it reads the text once, and computes each quantity once."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -189,7 +190,7 @@ class Analysis:
             [],
             0,
         )  # in case the pass is interrupted
-        survey.screen = survey.screen._replace(settings=record.settings)
+        survey.screen = replace(survey.screen, settings=record.settings)
         for found in self._read(survey.screen, survey.entries):
             survey.add(found)
         if screen := survey.recount(rate):

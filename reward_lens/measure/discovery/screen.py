@@ -7,6 +7,7 @@ there and is not on the list is the text read again, for a better list.
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +42,8 @@ class Seen(NamedTuple):
     short: pa.Table | None = None  # its rows, if they are too few to show which phrases recur
 
 
-class Screen(NamedTuple):
+@dataclass(frozen=True)
+class Screen:
     """What a worker does with a block: count the listed phrases, and weigh all of them."""
 
     settings: Mapping[int, Settings]
@@ -105,7 +107,7 @@ class Tally:
         density = table["holders"].to_numpy() / table["rollouts"].to_numpy().max(initial=1)
         limit, room = MARGIN * rate / max(self.tested, 1), float(MOST_LISTED_A_ROLLOUT)
         chosen: list[str] = []
-        needed, taken, fresh = set(), set[str](), 0
+        needed, taken, fresh = set[str](), set[str](), 0
         for rank, (row, phrase) in enumerate(
             zip(order.tolist(), table["phrase"].take(order).to_pylist(), strict=True)
         ):
@@ -164,7 +166,7 @@ class Survey:
             return None
         self._list(nominees)
         self._counted = []
-        return self.screen._replace(stride=None)
+        return replace(self.screen, stride=None)
 
     @property
     def counts(self) -> Counts:
@@ -173,7 +175,7 @@ class Survey:
 
     def _list(self, nominees: Iterable[list[str]]) -> None:
         listed = sorted(set().union(*nominees), key=lambda phrase: (phrase.count(" "), phrase))
-        self.screen = self.screen._replace(listed=tuple(listed))
+        self.screen = replace(self.screen, listed=tuple(listed))
 
     def _evidence(self, rows: list[pa.Table]) -> Iterator[tuple[Hashable, pa.Table]]:
         block = TextBlock(pa.concat_tables(rows, promote_options="permissive"))

@@ -191,7 +191,7 @@ class LanguageRecorder:
                     warn(say("dropped", column=column, limit=LARGEST_DATUM))
 
     def _watch(self, watch: Watch, rows: pa.RecordBatch) -> dict[str, float]:
-        metrics, alerts = {}, []
+        metrics, alerts = {}, list[Alert]()
         with self.session.guard("live analysis"):
             metrics = watch.add_rollouts(rows)
             alerts += watch.new_warnings()

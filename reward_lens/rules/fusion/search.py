@@ -139,7 +139,8 @@ class Fusion:
         if is_oblique and not task.is_discrete:
             directions = learning.logit_directions(actors, visited)
         weightings = [special.softmax(standing / t) for t in TEMPERATURES]
-        states, labels = visited[0][:0], np.zeros((len(actors), 0), int)
+        states = visited[0][:0]
+        labels: np.ndarray = np.zeros((len(actors), 0), int)
         for _ in progress(range(ROUNDS), "Learning the symbolizer"):
             known, states = len(states), np.concatenate(visited)
             labels = np.hstack([labels, [actor(states[known:]) for actor in actors]])
