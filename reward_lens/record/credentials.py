@@ -26,9 +26,7 @@ _QUOTED = r"""[^\s"'\\]"""
 _MIXTURE = r"[A-Za-z][0-9!@#$%^*?]|[0-9!@#$%^*?][A-Za-z]|[a-z][A-Z]"
 _DENSE = r"\d[A-Za-z+/-]+\d|[!@#$%]|(?:[a-z][A-Z][A-Za-z\d+/]*){3}"
 # The names' ends alone, since a hint takes time to compile for every alternative.
-_NAME_END = (
-    r"(?:[bcinst(]|te)[_ -]?key|y_base|_pass|passw(?:or)?d|phrase|pwd|secret|token|n_?id|[?&]sig"
-)
+_NAME_END = r"key|y_base|_pass|passw(?:or)?d|phrase|pwd|secret|token|n_?id|[?&]sig"
 _NAMED = rf"""(?i:{_NAME_END})[\\"'\]*]* *(?:: ?str ?=|[=:])[*=> ]*"""
 _PEM = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
 _BREAK = r"""(?:[\s"'+,#>*|:]|\\+[nr]?|\d{1,5}(?=[\s:|\\]))"""  # with any line number
@@ -89,11 +87,15 @@ def _is_generated(token: str) -> bool:
 
 
 class Kind(NamedTuple):
-    """`hint` is for Hyperscan, and matches wherever `pattern` might. Group 1 is the secret."""
+    """`hint` is for Hyperscan, and matches wherever `pattern` might. Group 1 is the secret.
+
+    A brief kind shows within a few words of its hint, so a false hint is quickly dismissed.
+    """
 
     hint: str
     pattern: re.Pattern[str]
     accepts: Callable[[str], bool] = _is_given
+    is_brief: bool = False
 
 
 def _prefixed(prefix: str, fewest: int) -> Kind:
@@ -101,11 +103,13 @@ def _prefixed(prefix: str, fewest: int) -> Kind:
     body = "[A-Za-z0-9]" if fewest == 30 else r"[A-Za-z0-9_-]"
     tail = r"(?:\.[A-Za-z0-9_-]{16,})*"
     pattern = re.compile(rf"{_START}((?:{prefix}){body}{{{fewest},}}{tail})")
-    return Kind(rf"(?:{prefix}){body}{{{min(fewest, 12)}}}", pattern, _is_generated)
+    return Kind(rf"(?:{prefix}){body}{{10}}", pattern, _is_generated, is_brief=True)
 
 
 def _kind(hint: str, pattern: str, accepts: Callable[[str], bool] = _is_given) -> Kind:
-    return Kind(hint, re.compile(pattern, re.ASCII), accepts)
+    return Kind(
+        hint, re.compile(pattern, re.ASCII), accepts, is_brief=accepts in (_is_random, _is_opaque)
+    )
 
 
 KINDS = (

@@ -22,6 +22,7 @@ _TEXT = ("prompt", "text", *_JSON)
 # Token ids would spell out what was taken from these columns.
 _SPELLED = {"prompt_token_ids": ("prompt", "prompt_messages"), "token_ids": ("text", "messages")}
 _KEY = len(KINDS)
+NEAR = 100  # bytes
 MOST_TRACED = 64  # of a row's secrets are also sought where nothing marks them
 
 
@@ -77,9 +78,18 @@ class _Scanner:
             return []
         _, offsets, text = column.buffers()
         bounds = np.frombuffer(offsets, "<i4", len(column) + 1, 4 * column.offset)
-        hits = self._scan(memoryview(text)[bounds[0] : bounds[-1]])
-        ends = [end for hint, end in hits if is_json or hint != _KEY]
-        return np.unique(np.searchsorted(bounds - bounds[0], ends) - 1).tolist()
+        own = memoryview(text)[bounds[0] : bounds[-1]]
+        starts, suspects, seen = bounds - bounds[0], set[int](), set[tuple[int, ...]]()
+        for hint, end in self._scan(own):
+            row = int(starts.searchsorted(end)) - 1
+            # A long value gives a hit at nearly every byte, and one look serves for its neighbours.
+            if row not in suspects and (place := (hint, row, end // 32)) not in seen:
+                seen.add(place)
+                if is_json or _holds_up(
+                    hint, own[max(end - NEAR, starts[row]) : min(end + NEAR, starts[row + 1])]
+                ):
+                    suspects.add(row)
+        return sorted(suspects)
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
         hinted = {hint for hint, _ in self._scan(text.encode(errors="replace")) if hint < _KEY}
@@ -114,6 +124,13 @@ class _Scanner:
 
 
 _scanner = lru_cache(1)(_Scanner)
+
+
+def _holds_up(hint: int, around: memoryview) -> bool:
+    """Whether a hint in plain text is worth reading its whole row for."""
+    if hint >= _KEY or not KINDS[hint].is_brief:
+        return hint != _KEY
+    return bool(KINDS[hint].pattern.search(str(around, errors="ignore")))
 
 
 def _changed_cells(cells: dict[str, str], scanner: _Scanner) -> dict[str, Any]:
