@@ -65,7 +65,7 @@ def frequent(text: Tokens, longest: int = LONGEST, fewest_words: int = FEWEST_US
     single = text.counts()
     uses = single.sum(0)
     (kept,) = np.nonzero(uses >= fewest_words)
-    found = [Counts(text.spellings.take(kept), single[:, kept])]
+    found = [Counts(text.spellings.take(kept), single[:, kept] if fewest_words > 1 else single)]
     found += _longer(text, uses >= FEWEST_USES, longest)
     phrases = pa.concat_arrays([counts.phrases for counts in found])
     matrix = sparse.hstack([counts.matrix for counts in found], format="csc")

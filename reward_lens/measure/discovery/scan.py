@@ -58,9 +58,14 @@ class Scores(NamedTuple):
     groups: np.ndarray
 
 
+def damped(counts: sparse.csc_array) -> np.ndarray:
+    """φ for each stored count."""
+    return np.log2(1 + np.arange(counts.data.max(initial=0) + 1.0)).take(counts.data)
+
+
 def moments_of(counts: sparse.csc_array, residual: np.ndarray, groups: Groups) -> Moments:
     rows = counts.indices.astype(np.intp)
-    uses = np.log2(1 + np.arange(counts.data.max(initial=0) + 1.0)).take(counts.data)
+    uses = damped(counts)
     group = groups.index.take(rows)
     # A cell is one phrase in one group. Rows ascend within a column, so each cell is a run.
     begins = np.ones(len(rows) + 1, bool)

@@ -16,12 +16,14 @@ from scipy import sparse
 
 from reward_lens.measure.discovery import phrases
 from reward_lens.measure.discovery.phrases import Counts
-from reward_lens.measure.discovery.scan import FEWEST_GROUPS, Controls, Moments, moments_of
+from reward_lens.measure.discovery.scan import FEWEST_GROUPS, Controls, Moments, damped
 from reward_lens.measure.frame import blocks
 from reward_lens.measure.frame.blocks import TextBlock
 from reward_lens.measure.frame.run import Frame, Run
 from reward_lens.measure.frame.text import Tokens
 from reward_lens.record.settings import Settings
+from reward_lens.stats.arithmetic import divide
+from reward_lens.stats.groups import Groups
 
 # Single words are weighed in every block, and longer phrases in this much text, spread evenly.
 THOROUGH_BYTES = 128 * 2**20
@@ -67,7 +69,7 @@ def _weigh(
     run, counts = Run(Frame(block.numbers({}), settings)), phrases.frequent(text, longest, 1)
     for stretch, own in run.by_stretch:
         matrix = counts.within(stretch.rows).matrix
-        moments = moments_of(matrix, Controls(own).remove_from(own.advantage), own.groups)
+        moments = _rough_moments(matrix, Controls(own).remove_from(own.advantage), own.groups)
         columns = {
             "phrase": counts.phrases,
             "holders": np.diff(matrix.indptr).astype(np.int64),
@@ -77,6 +79,27 @@ def _weigh(
         weights = zip(own.rewards, own.weights[0].tolist(), strict=True)
         key = stretch.settings.scaling, frozenset(p for p in weights if not math.isnan(p[1]))
         yield key, pa.table(columns | moments._asdict()).filter(moments.groups > 0)
+
+
+def _rough_moments(counts: sparse.csc_array, residual: np.ndarray, groups: Groups) -> Moments:
+    """As `moments_of`, but about the block's mean use and not each group's, which is far quicker.
+
+    For a word that goes with the prompt this overstates the variance.
+    """
+    spread = divide(groups.sum(residual**2), groups.sizes - 1)[groups.index]
+    weights = np.column_stack([residual, spread, residual**2, spread > 0])
+
+    def sums(values: np.ndarray) -> np.ndarray:
+        return (
+            sparse.csr_array((values, counts.indices, counts.indptr), counts.shape[::-1]) @ weights
+        )
+
+    uses = damped(counts)
+    first, second = sums(uses), sums(uses**2)
+    mean = divide(first[:, 3:], weights[:, 3].sum())
+    _, shuffled, scatter, squares = (second - 2 * mean * first + mean**2 * weights.sum(0)).T
+    holders = np.minimum(np.diff(counts.indptr), len(groups)) * (squares > 1e-9)
+    return Moments(first[:, 0], shuffled, scatter, squares, holders.astype(np.float64))
 
 
 class Tally:

@@ -26,6 +26,14 @@ class Tokens(NamedTuple):
 
     def then(self, finer: Tokens) -> Tokens:
         """Replace each id by its own tokens in `finer`, which has a text for each spelling."""
+        sizes = np.diff(finer.bounds)
+        if sizes.max(initial=0) <= 1:  # as when pieces become terms, and several times quicker
+            ids = np.full(len(sizes), -1, np.int32)
+            ids[sizes > 0] = finer.ids
+            ids = ids.take(self.ids)
+            is_empty = ids < 0
+            bounds = self.bounds - np.flatnonzero(is_empty).searchsorted(self.bounds)
+            return Tokens(ids[~is_empty], bounds.astype(np.int32), finer.spellings)
         spelled = pa.ListArray.from_arrays(finer.bounds, finer.ids).take(self.ids)
         bounds = spelled.offsets.to_numpy()[self.bounds]
         return Tokens(spelled.values.to_numpy(), bounds, finer.spellings)
@@ -55,11 +63,11 @@ class Cut:
         np.equal(own, ord(" "), out=begins[1:])
         begins[1:] |= own == ord("\n")
         begins[ends - ends[0]] = True
-        starts = np.flatnonzero(begins)
+        starts = np.flatnonzero(begins).astype(np.int32)
         buffers = pa.py_buffer(starts), pa.py_buffer(own)
-        coded = pa.LargeStringArray.from_buffers(len(starts) - 1, *buffers).dictionary_encode()
+        coded = pa.StringArray.from_buffers(len(starts) - 1, *buffers).dictionary_encode()
         bounds = np.searchsorted(starts, ends - ends[0]).astype(np.int32)
-        self.pieces = Tokens(coded.indices.to_numpy(), bounds, coded.dictionary.cast(pa.string()))
+        self.pieces = Tokens(coded.indices.to_numpy(), bounds, coded.dictionary)
         self.terms = Tokens.of(pc.utf8_split_whitespace(self.pieces.spellings))
 
     def features(self) -> dict[str, np.ndarray]:
