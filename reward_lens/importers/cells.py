@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from reward_lens.errors import InputError
-from reward_lens.importers.table import Row, Table
+from reward_lens.importers.table import Row, Table, are_numbers
 from reward_lens.record.credentials import REDACTED, names_a_credential
 from reward_lens.record.redaction import redact
 from reward_lens.recorder.language.messages import is_chat
@@ -25,6 +25,9 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 def numbers(rows: Table, name: str) -> np.ndarray:
     """NaN where a cell is empty. A decimal comma is read only if the column shows it to be one."""
     cells = rows.columns[name]
+    if are_numbers(cells):
+        with suppress(OverflowError):
+            return np.array(cells, np.float64)
     texts = [cell.strip() for cell in cells if isinstance(cell, str)]
     decimal_comma = not any("." in text for text in texts) and any(
         _DECIMAL_COMMA.fullmatch(text) and not _THOUSANDS.fullmatch(text) for text in texts

@@ -14,7 +14,7 @@ from reward_lens.importers import cells, inference, roles
 from reward_lens.importers.build import Imported
 from reward_lens.importers.files import read_rows
 from reward_lens.importers.roles import ColumnMap
-from reward_lens.importers.table import Row, Table
+from reward_lens.importers.table import Row, Table, are_numbers
 from reward_lens.progress import progress
 from reward_lens.stats.groups import Groups
 from reward_lens.wording.notes import coded, weighting
@@ -189,11 +189,7 @@ def _with_total(source: Imported, name: str, parts: dict[str, np.ndarray]) -> Im
 
 def _numeric(rows: Table, names: Iterable[str]) -> dict[str, np.ndarray]:
     """Those of the columns that hold nothing but numbers."""
-    return {
-        name: cells.numbers(rows, name)
-        for name in names
-        if all(isinstance(cell, int | float | None) for cell in rows.columns[name])
-    }
+    return {name: cells.numbers(rows, name) for name in names if are_numbers(rows.columns[name])}
 
 
 def _sampling_steps(rows: Table) -> np.ndarray:

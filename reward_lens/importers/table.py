@@ -4,6 +4,7 @@ import copy
 import pickle
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import batched, chain
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from reward_lens.errors import InputError
 
 MOST_ROWS = 50_000_000
 LONGEST_LABEL = 100
-MOST_SHARED = 10_000
+ROWS_AT_ONCE = 128
 
 
 class Row(NamedTuple):
@@ -30,22 +31,18 @@ class Table:
     def __init__(self, rows: Iterable[Row], new_spool: Callable[[], IO[bytes]]) -> None:
         self.new_spool, self._spool = new_spool, new_spool()
         self.columns: dict[str, list[Any]] = {}
-        shared: dict[Any, Any] = {}  # so that equal labels are one object
         bounds = array("q", [0])
-        for number, row in enumerate(rows):
-            if number == MOST_ROWS:
+        for chunk in batched(rows, ROWS_AT_ONCE, strict=False):
+            before = len(bounds) - 1
+            if before + len(chunk) > MOST_ROWS:
                 raise InputError(f"There are over {MOST_ROWS:,} rows. Import them in parts.")
-            bounds.append(bounds[-1] + self._spool.write(pickle.dumps(tuple(row))))
-            if len(shared) > MOST_SHARED:
-                shared.clear()
-            for name, cell in row.cells.items():
-                if not isinstance(cell, float | int | None):
-                    cell = _brief(cell)
-                    cell = shared.setdefault(cell, cell)
-                column = self.columns.setdefault(name, [])
-                column += [*[None] * (number - len(column)), cell]
-        for column in self.columns.values():
-            column += [None] * (len(bounds) - 1 - len(column))
+            for row in chunk:
+                bounds.append(bounds[-1] + self._spool.write(pickle.dumps(tuple(row))))
+            for name in dict.fromkeys(chain.from_iterable(row.cells for row in chunk)):
+                if name not in self.columns:
+                    self.columns[name] = [None] * before
+            for name, column in self.columns.items():
+                column += _brief([row.cells.get(name) for row in chunk])
         self._starts, self.sizes = np.array(bounds[:-1]), np.diff(bounds)
 
     def __len__(self) -> int:
@@ -65,7 +62,20 @@ class Table:
         return other
 
 
-def _brief(cell: Any) -> Any:
+def are_numbers(cells: list[Any]) -> bool:
+    return set(map(type, cells)) <= {float, int, bool, type(None)}
+
+
+def _brief(cells: list[Any]) -> list[Any]:
+    if are_numbers(cells):
+        return cells
+    shared: dict[str | bytes, str | bytes] = {}  # so that equal labels are one object
+    return [
+        shared.setdefault(c, c) if isinstance(c, str | bytes) else c for c in map(_hashed, cells)
+    ]
+
+
+def _hashed(cell: Any) -> Any:
     if isinstance(cell, str):
         if len(cell) <= LONGEST_LABEL or len(cell := cell.strip()) <= LONGEST_LABEL:
             return cell

@@ -47,7 +47,7 @@ class Analysis:
         self.record = open_record(record)
         self._reading = Reading(check_features(features))
         self._survey: Survey | None = None
-        self._texts: list[pa.Array] = []  # of a small record, in its first `_texts_until` entries
+        self._texts: list[pa.Table] = []  # of a small record, in its first `_texts_until` entries
         self._texts_until = 0
         self._discoveries: dict[float, Discovery] = {}
 
@@ -104,7 +104,7 @@ class Analysis:
         self.require_text("discover")
         if rate not in self._discoveries:
             counts, tested = self._count_phrases(rate)
-            self._discoveries[rate] = discover_in(self.run, counts, self.record.fetch, rate, tested)
+            self._discoveries[rate] = discover_in(self.run, counts, self._fetch, rate, tested)
         return self._discoveries[rate]
 
     def diagnose(self) -> Examination:
@@ -176,6 +176,11 @@ class Analysis:
             raise InputError(f"The record at {self.record.path} has no {table} yet. Train first.")
         return self._reading.extend(self.record, also, since)
 
+    def _fetch(self, ids: np.ndarray) -> pa.Table:
+        if not self._texts:
+            return self.record.fetch(ids)
+        return pa.concat_tables(self._texts).take(self.run.ids.searchsorted(ids))
+
     def _count_phrases(self, rate: float) -> tuple[Counts, int | None]:
         """The counts, and how many phrases they were chosen from, if they were."""
         record = self.record
@@ -183,7 +188,8 @@ class Analysis:
         if size <= SMALL_BYTES:
             self._texts += list(self._read(_text_of, self._texts_until))
             self._texts_until = len(record.lineage)
-            return phrases.frequent(phrases.words_of(Cut(pa.concat_arrays(self._texts)))), None
+            texts = pa.concat_tables(self._texts)["text"].combine_chunks()
+            return phrases.frequent(phrases.words_of(Cut(texts))), None
         survey = self._survey or Survey(_sample(record, size), record.settings, size)
         self._survey, self._texts, self._texts_until = (
             None,
@@ -204,8 +210,8 @@ def _hashes(record: Record) -> list[str]:
     return [record.entries[place].hash for place in record.lineage]
 
 
-def _text_of(block: blocks.TextBlock) -> pa.Array:
-    return block.cut.texts
+def _text_of(block: blocks.TextBlock) -> pa.Table:
+    return block.rows.select(["id", "step", "prompt", "text"])
 
 
 def _sample(record: Record, text_bytes: int) -> pa.Table:
