@@ -65,11 +65,14 @@ def test_qlora_trains_the_same_weights_and_keeps_its_frozen_ones(tmp_path, beta,
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
     )
 
+    modes = set()
+
     def settings():
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "float", quantization_config=nf4)
+        layer = model.model.layers[0].mlp.up_proj
+        layer.register_forward_pre_hook(lambda module, _: modes.add(module.training))
         return {
-            "model": AutoModelForCausalLM.from_pretrained(
-                tmp_path / "float", quantization_config=nf4
-            ),
+            "model": model,
             "extra": {"peft_config": LoraConfig(r=2, target_modules="all-linear")},
             "beta": beta,
             "activation_checkpointing": checkpointing,
@@ -78,6 +81,7 @@ def test_qlora_trains_the_same_weights_and_keeps_its_frozen_ones(tmp_path, beta,
         }
 
     assert oracle.unchanged(tmp_path, settings) == UNHARMED
+    assert modes == {True}  # eval mode repacks the weights, but only on some processors
 
 
 class Stateful(BaseFeaturesExtractor):
