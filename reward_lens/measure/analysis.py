@@ -211,7 +211,7 @@ def _hashes(record: Record) -> list[str]:
 
 
 def _text_of(block: blocks.TextBlock) -> pa.Table:
-    return block.rows.select(["id", "step", "prompt", "text"])
+    return block.rows.select(["id", "text"])
 
 
 def _sample(record: Record, text_bytes: int) -> pa.Table:

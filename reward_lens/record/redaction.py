@@ -85,9 +85,8 @@ class _Scanner:
             # A long value gives a hit at nearly every byte, and one look serves for its neighbours.
             if row not in suspects and (place := (hint, row, end // 32)) not in seen:
                 seen.add(place)
-                if is_json or _holds_up(
-                    hint, own[max(end - NEAR, starts[row]) : min(end + NEAR, starts[row + 1])]
-                ):
+                around = own[max(end - NEAR, starts[row]) : min(end + NEAR, starts[row + 1])]
+                if is_json or _holds_up(hint, around):
                     suspects.add(row)
         return sorted(suspects)
 

@@ -197,7 +197,7 @@ def _contrast(run: Run, pick: Pick, group: int, fetch: Fetch) -> tuple[Contrast,
     rows = run.groups.rows(group)
     merit = run.advantage[rows] * np.sign(pick.own @ pick.residual)
     pair = rows.start + np.lexsort((merit, pick.counts[rows]))[[-1, 0]]
-    stored = fetch(run.ids[pair]).select(["id", "step", "prompt", "text"]).to_pylist()
+    stored = fetch(run.ids[pair]).select(["id", "text"]).to_pylist()
     places = [locate(pick.phrase, row["text"]) for row in stored]
     more, less = (
         Example(
@@ -209,5 +209,5 @@ def _contrast(run: Run, pick: Pick, group: int, fetch: Fetch) -> tuple[Contrast,
         for row, place, at in zip(stored, places, pair, strict=True)
     )
     spelled = stored[0]["text"][slice(*places[0])] if places[0] else " ".join(pick.phrase)
-    contrast = Contrast(stored[0]["step"], excerpt(stored[0]["prompt"]), more, less)
-    return contrast, " ".join(spelled.lower().split())
+    step, prompt = (run.rows[name][rows.start].as_py() for name in ("step", "prompt"))
+    return Contrast(step, prompt, more, less), " ".join(spelled.lower().split())
