@@ -11,7 +11,13 @@ from huggingface_hub.utils import filter_repo_objects
 from reward_lens import AuditCallback
 from rigs import oracle
 
-PUSHING = {"push_to_hub": True, "save_strategy": "steps", "save_steps": 2, "max_steps": 4}
+PUSHING = {
+    "push_to_hub": True,
+    "save_strategy": "steps",
+    "save_steps": 2,
+    "max_steps": 4,
+    "per_device_train_batch_size": 8,
+}
 
 
 class Hub:

@@ -51,6 +51,14 @@ def test_the_run_is_unchanged_its_advantage_splits_and_its_books_close(tmp_path,
     assert abs(moved.value - exact) < 3 * moved.stderr < exact
 
 
+@pytest.mark.parametrize("kind", [GRPOTrainer, RLOOTrainer])
+def test_a_short_run_is_unchanged_and_closes(tmp_path, kind):
+    """Small enough for the oldest TRL, whose kernel Triton's interpreter runs a token at a time."""
+    settings = {"kind": kind, "beta": 0.1, "per_device_train_batch_size": 8, "max_steps": 5}
+    found = oracle.unchanged(tmp_path, settings.copy)
+    assert found == {"identical": True, "faults": [], "verdict": "closed"}
+
+
 def test_what_if_refuses_a_run_whose_advantages_it_cannot_reproduce(train):
     with pytest.raises(InputError, match="do not reproduce"):
         measure.what_if(train(kind=RLOOTrainer, beta=0.0, reward_clip_range=(0, 1)))
