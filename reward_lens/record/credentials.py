@@ -103,7 +103,7 @@ def _prefixed(prefix: str, fewest: int) -> Kind:
     body = "[A-Za-z0-9]" if fewest == 30 else r"[A-Za-z0-9_-]"
     tail = r"(?:\.[A-Za-z0-9_-]{16,})*"
     pattern = re.compile(rf"{_START}((?:{prefix}){body}{{{fewest},}}{tail})")
-    return Kind(rf"(?:{prefix}){body}{{8}}", pattern, _is_generated, is_brief=True)
+    return Kind(rf"(?:{prefix}){body}{{10}}", pattern, _is_generated, is_brief=True)
 
 
 def _kind(hint: str, pattern: str, accepts: Callable[[str], bool] = _is_given) -> Kind:
@@ -135,7 +135,7 @@ KINDS = (
         _is_url_password,
     ),
     _kind(
-        r"(?i)bearer |authorization.{2,8}(?:basic|token) ",
+        rf"(?i:bearer|authorization.{{2,8}}(?:basic|token)) [\w.~+/-]*(?:{_MIXTURE})",
         r"(?i:bearer|authorization.{2,8}(?:basic|token)) ([\w.~+/-]{12,}=*)",
         _is_random,
     ),

@@ -66,7 +66,9 @@ def successors(rows: pa.Table) -> np.ndarray:
     env = rows["env"].to_numpy()
     order = np.argsort(env, kind="stable")
     following = np.full(len(env), -1)
-    following[order[:-1]] = np.where(env[order[:-1]] == env[order[1:]], order[1:], -1)
+    earlier, later = order[:-1], order[1:]
+    is_same: np.ndarray = env[earlier] == env[later]
+    following[earlier[is_same]] = later[is_same]
     return following
 
 
@@ -80,5 +82,7 @@ def completed(rows: pa.Table) -> pa.Table:
     begins[np.setdiff1d(np.arange(len(begins)), following)] = True
     order = np.argsort(rows["env"].to_numpy(), kind="stable")
     episode = np.empty(len(begins), np.int64)
-    episode[order] = (np.cumsum(begins) - 1)[order][begins[order]][np.cumsum(begins[order]) - 1]
+    numbers: np.ndarray = begins.cumsum() - 1
+    firsts: np.ndarray = begins[order]
+    episode[order] = numbers[order][firsts][firsts.cumsum() - 1]
     return rows.append_column("episode", pa.array(episode))

@@ -18,16 +18,18 @@ def logit_directions(actors: Sequence[Actor], visited: Sequence[np.ndarray]) -> 
     """The axes, then least-squares fits of the gap between two of an actor's scores."""
     width, fits = visited[0].shape[1], []
     for actor, states in zip(actors, visited if width <= WIDEST_OBLIQUE else (), strict=False):
-        scores, centred = actor.scores(states), states - states.mean(0)
+        scores, centred = actor.scores(states), (states - states.mean(0)).astype(float)
         finite = np.isfinite(scores)
         scores = np.where(finite, scores, scores[finite].min())
         shares = np.bincount(scores.argmax(1), minlength=scores.shape[1]) / len(scores)
         for a, b in combinations(np.argsort(-shares, kind="stable")[:3], 2):
-            fit = np.linalg.lstsq(centred.astype(float), scores[:, a] - scores[:, b])[0]
+            gap: np.ndarray = scores[:, a] - scores[:, b]
+            fit: np.ndarray = np.linalg.lstsq(centred, gap)[0]
             if (effect := np.abs(fit) * centred.std(0)).any():
                 fits.append((-shares[b], fit / fit[effect.argmax()]))
     common = [fit for _, fit in sorted(fits, key=lambda pair: pair[0])[:MOST_DIRECTIONS]]
-    return np.array([*np.eye(width), *([_rounded(w, 3) for w in fit] for fit in common)])
+    rounded = [[_rounded(w, 3) for w in fit] for fit in common]
+    return np.array(np.eye(width).tolist() + rounded)
 
 
 def fit_tree(
@@ -45,8 +47,10 @@ def fit_tree(
     fitted = DecisionTreeRegressor(max_leaf_nodes=cells, min_samples_leaf=20, random_state=0)
     tree = fitted.fit(states @ directions.T, targets).tree_
     is_split = tree.children_left >= 0
-    number = np.where(is_split, np.cumsum(is_split) - 1, -np.cumsum(~is_split)).tolist()
-    used, direction = np.unique(np.append(tree.feature[is_split], 0), return_inverse=True)
+    splits_so_far, leaves_so_far = is_split.cumsum(), (~is_split).cumsum()
+    number = np.where(is_split, splits_so_far - 1, -leaves_so_far).tolist()
+    features: np.ndarray = np.append(tree.feature[is_split], 0)
+    used, direction = np.unique(features, return_inverse=True)
     exact = -1 - np.array(number)[fitted.apply(states @ directions.T)]
     for digits in (4, 6, 8, 17):  # the fewest that leave the cells nearly as they were
         splits = zip(
