@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from reward_lens.measure.frame import slices
 from reward_lens.measure.frame.text import Cut
 from reward_lens.record.rollout import Feature, Rollout, View, each_row, evaluate
 from reward_lens.record.schema import FEATURE, REWARD, WEIGHT
@@ -76,7 +77,7 @@ class TextBlock(Block):
 
     @cached_property
     def _derived(self) -> dict[str, np.ndarray | pa.Array]:
-        """The default features. A group's first row also has its prompt's end, and a digest."""
+        """The default features. A group's first row also has its prompt's end and its labels."""
         groups = Groups(self.rows["group"].to_numpy())
         firsts = self.rows["prompt"].take(groups.starts).fill_null("")
         coded = firsts.combine_chunks().dictionary_encode()
@@ -89,6 +90,7 @@ class TextBlock(Block):
                 pa.array(code, mask=is_later)
             ),
             "prompt_digest": np.frombuffer(digests, np.int64)[code],
+            **slices.labels(self.rows["data"], groups),
         }
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from reward_lens.measure.frame.blocks import DEFAULT, floats, prefixed
 from reward_lens.measure.frame.probes import Probe, read_probes
+from reward_lens.measure.frame.slices import Slice, slices_of
 from reward_lens.measure.frame.stretches import Stretch, split_run
 from reward_lens.measure.frame.updates import Updates
 from reward_lens.record import Feature
@@ -137,6 +138,11 @@ class Run:
         """Each group's place among the distinct prompts."""
         firsts = self.rows["prompt_digest"].take(self.groups.starts)
         return firsts.combine_chunks().dictionary_encode().indices.to_numpy()
+
+    @cached_property
+    def slices(self) -> dict[Slice, np.ndarray]:
+        """Which groups are in each slice of the data."""
+        return slices_of(self.rows, self.groups)
 
     @cached_property
     def tied(self) -> np.ndarray:

@@ -1,0 +1,71 @@
+"""The parts of a run's data that share a value of a dataset column, such as one source."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from reward_lens.record.schema import DATA
+from reward_lens.stats.groups import Groups
+
+LONGEST_VALUE = 100
+FEWEST_ROLLOUTS = 48
+MOST_VALUES = 40  # of a column, the commonest
+MOST_SLICES = 120
+
+
+class Slice(NamedTuple):
+    """The prompts whose dataset `column` holds `value`."""
+
+    column: str
+    value: str | int | float
+
+    def __str__(self) -> str:
+        return f"{self.column} = {json.dumps(self.value, ensure_ascii=False)}"
+
+
+def labels(data: pa.ChunkedArray, groups: Groups) -> dict[str, pa.Array]:
+    """Each dataset column's short values as JSON, on the first row of each group that agrees."""
+    coded = data.combine_chunks().fill_null("{}").dictionary_encode()
+    rows = [dict(_scalars(json.loads(text))) for text in coded.dictionary.to_pylist()]
+    is_first = np.arange(len(data)) == groups.starts[groups.index]
+    columns = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = pa.array([row.get(name) for row in rows], pa.string()).dictionary_encode()
+        code = values.indices.fill_null(-1).to_numpy()[coded.indices.to_numpy()]
+        differs = groups.any(code != code[groups.starts][groups.index])[groups.index]
+        shown = pa.array(code, mask=~is_first | differs | (code < 0))
+        columns[DATA + name] = values.dictionary.take(shown)
+    return columns
+
+
+def slices_of(rows: pa.Table, groups: Groups) -> dict[Slice, np.ndarray]:
+    """Which groups are in each slice. Columns with few values come first."""
+    found: list[dict[Slice, np.ndarray]] = []
+    for name in (name for name in rows.column_names if name.startswith(DATA)):
+        coded = rows[name].take(groups.starts).combine_chunks().dictionary_encode()
+        code = coded.indices.fill_null(-1).to_numpy()
+        sizes = np.bincount(code + 1, groups.sizes)[1:]
+        commonest = np.argsort(-sizes, kind="stable")[:MOST_VALUES]
+        found.append(
+            {
+                Slice(name.removeprefix(DATA), json.loads(coded.dictionary[i].as_py())): code == i
+                for i in commonest.tolist()
+                if FEWEST_ROLLOUTS <= sizes[i] <= rows.num_rows - FEWEST_ROLLOUTS
+            }
+        )
+    distinct: dict[bytes, tuple[Slice, np.ndarray]] = {}
+    for column in sorted(found, key=len):
+        for part, members in column.items():
+            distinct.setdefault(members.tobytes(), (part, members))
+    return dict(list(distinct.values())[:MOST_SLICES])
+
+
+def _scalars(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in row.items():
+        if isinstance(value, dict) and not prefix:
+            yield from _scalars(value, f"{name}.")
+        elif isinstance(value, str | int | float) and len(str(value)) <= LONGEST_VALUE:
+            yield prefix + name, json.dumps(value)
