@@ -1,0 +1,1 @@
+"""Simulated GRPO runs, hacked and honest, on which discovery is scored."""
