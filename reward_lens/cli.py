@@ -84,11 +84,15 @@ def report(
     output: Page = Path("report.html"),
     features: FeatureFile = None,
     branch: Branch = None,
+    encoder: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="A sentence-transformers model, to go by meaning too."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Print what the reward is teaching, and write it as one HTML page."""
     record = reward_lens.open_record(path, branch)
-    result = reward_lens.write_report(record, output, _load_features(features))
+    result = reward_lens.write_report(record, output, _load_features(features), encoder=encoder)
     _show(result, as_json)
     _tell(f"Wrote {output}")
     raise typer.Exit(1 if result.reconciliation.verdict == "unmodelled" else 0)

@@ -64,12 +64,18 @@ class PerFeature[T](Result, Mapping[str, T]):
         return len(self.features)
 
 
-def arrow_table(rows: Iterable[Mapping[str, Any]]) -> pa.Table:
-    """For `to_table()`. An estimate gets columns that end in `_stderr`, `_low` and `_high`."""
+def arrow_table(rows: Iterable[Mapping[str, Any]], blank: Mapping[str, Any] = {}) -> pa.Table:
+    """For `to_table()`. An estimate gets columns that end in `_stderr`, `_low` and `_high`.
+
+    Args:
+        blank: A row that names the columns, for a table that may be empty.
+    """
     import pyarrow as pa  # a saved policy needs NumPy alone
 
-    flat = [dict(pair for item in row.items() for pair in _cells(*item)) for row in rows]
-    names = dict.fromkeys(name for row in flat for name in row)
+    named, *flat = (
+        dict(p for item in row.items() for p in _cells(*item)) for row in (blank, *rows)
+    )
+    names = dict.fromkeys(name for row in (named, *flat) for name in row)
     return pa.table({name: [row.get(name) for row in flat] for name in names})
 
 

@@ -5,6 +5,7 @@ from reward_lens.measure.analysis import Analysis
 from reward_lens.measure.calls import diagnose, discover, movement, reconcile, selection, what_if
 from reward_lens.measure.diagnose.examination import Examination
 from reward_lens.measure.diagnose.signal import Diagnosis
+from reward_lens.measure.discovery.behaviours import Behaviour
 from reward_lens.measure.discovery.findings import Discovery, Finding
 from reward_lens.measure.efficiency.metric import MetricG
 from reward_lens.measure.movement.curve import Curve
@@ -20,6 +21,7 @@ from reward_lens.stats.estimates import Estimate
 
 __all__ = [
     "Analysis",
+    "Behaviour",
     "Cost",
     "Curve",
     "Diagnosis",

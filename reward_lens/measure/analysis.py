@@ -1,24 +1,19 @@
 """One analysis of one record: it reads the text once, and computes each quantity once."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from reward_lens.errors import InputError
 from reward_lens.measure.diagnose.examination import Examination, examine
-from reward_lens.measure.discovery import phrases
-from reward_lens.measure.discovery.findings import FALSE_DISCOVERY_RATE, Discovery, discover_in
-from reward_lens.measure.discovery.phrases import Counts
-from reward_lens.measure.discovery.screen import Survey
+from reward_lens.measure.discovery.discover import FALSE_DISCOVERY_RATE, discover_in
+from reward_lens.measure.discovery.findings import Discovery
 from reward_lens.measure.frame import blocks
 from reward_lens.measure.frame.control import ControlRun
 from reward_lens.measure.frame.reading import Also, Reading
 from reward_lens.measure.frame.run import Features, Frame, Run
-from reward_lens.measure.frame.text import Cut
 from reward_lens.measure.movement.batch import BatchMeans
 from reward_lens.measure.movement.totals import Movement, Route, move
 from reward_lens.measure.reconcile.books import Reconciliation, reconcile_run
@@ -32,33 +27,29 @@ from reward_lens.record import Record, RecordLike, open_record
 from reward_lens.record.rollout import check_features
 from reward_lens.result import require_choice
 
-SMALL_BYTES = 16 * 2**20  # of text, in which every phrase is counted in every rollout
-SAMPLED_WINDOWS = 3
-
 
 class Analysis:
     """Ask several questions of a record, or follow one that grows, without reading it again.
 
-    Each method is the function of that name in `measure`. Ask for `diagnose` or `discover` first if
-    you want them, since their pass over the text serves all the others.
+    Each method is the function of that name in `measure`.
+
+    Args:
+        encoder: A sentence-transformers model, by name or folder, for discovery.
     """
 
-    def __init__(self, record: RecordLike, features: Features = None) -> None:
-        self.record = open_record(record)
+    def __init__(
+        self, record: RecordLike, features: Features = None, *, encoder: str | None = None
+    ) -> None:
+        self.record, self._encoder = open_record(record), encoder and str(encoder)
         self._reading = Reading(check_features(features))
-        self._survey: Survey | None = None
-        self._texts: list[pa.Table] = []  # of a small record, in its first `_texts_until` entries
-        self._texts_until = 0
         self._discoveries: dict[float, Discovery] = {}
 
     def refresh(self) -> Analysis:
-        """Take in the steps that were written since. Only their parts will be read."""
-        old, new = self.record, Record(self.record.path, self.record.branch)
-        read = self._reading.entries
-        kept = {"_reading", "_survey", "_texts", "_texts_until"}
-        has_grown = _hashes(old)[:read] == _hashes(new)[:read]  # and not gone back to a checkpoint
-        state = {name: value for name, value in vars(self).items() if has_grown and name in kept}
-        self.__dict__ = vars(Analysis(new, self._reading.features)) | state
+        """Take in the steps that were written since. Only discovery reads the others again."""
+        old, new, reading = self.record, Record(self.record.path, self.record.branch), self._reading
+        self.__dict__ = vars(Analysis(new, reading.features, encoder=self._encoder))
+        if _hashes(old)[: reading.entries] == _hashes(new)[: reading.entries]:
+            self._reading = reading  # since the run has not gone back to a checkpoint
         return self
 
     def selection(self) -> Selection:
@@ -103,8 +94,8 @@ class Analysis:
             )
         self.require_text("discover")
         if rate not in self._discoveries:
-            counts, tested = self._count_phrases(rate)
-            self._discoveries[rate] = discover_in(self.run, counts, self._fetch, rate, tested)
+            size = sum(p.text_bytes for p in self.record.pieces("rollouts") if p.wanted_rows)
+            self._discoveries[rate] = discover_in(self.run, self._read, size, rate, self._encoder)
         return self._discoveries[rate]
 
     def diagnose(self) -> Examination:
@@ -169,54 +160,13 @@ class Analysis:
         discovery = None if self.record.is_control else self.discover()
         return examine(self.run, self._books, self._forces, discovery)
 
-    def _read(self, also: Also | None, since: int = 0) -> Iterator[Any]:
+    def _read(self, also: Also | None) -> Iterator[Any]:
         table = "transitions" if self.record.is_control else "rollouts"
         self.record.require_whole()
         if not self.record.entries_of(table):
             raise InputError(f"The record at {self.record.path} has no {table} yet. Train first.")
-        return self._reading.extend(self.record, also, since)
-
-    def _fetch(self, ids: np.ndarray) -> pa.Table:
-        if not self._texts:
-            return self.record.fetch(ids)
-        return pa.concat_tables(self._texts).take(self.run.ids.searchsorted(ids))
-
-    def _count_phrases(self, rate: float) -> tuple[Counts, int | None]:
-        """The counts, and how many phrases they were chosen from, if they were."""
-        record = self.record
-        size = sum(piece.text_bytes for piece in record.pieces("rollouts") if piece.wanted_rows)
-        if size <= SMALL_BYTES:
-            self._texts += list(self._read(_text_of, self._texts_until))
-            self._texts_until = len(record.lineage)
-            texts = pa.concat_tables(self._texts)["text"].combine_chunks()
-            return phrases.frequent(phrases.words_of(Cut(texts))), None
-        survey = self._survey or Survey(_sample(record, size), record.settings, size)
-        self._survey, self._texts, self._texts_until = (
-            None,
-            [],
-            0,
-        )  # in case the pass is interrupted
-        survey.screen = replace(survey.screen, settings=record.settings)
-        for found in self._read(survey.screen, survey.entries):
-            survey.add(found)
-        if screen := survey.recount(rate):
-            for found in self._read(screen):
-                survey.add(found)
-        self._survey, survey.entries = survey, len(record.lineage)
-        return survey.counts, survey.tested
+        return self._reading.extend(self.record, also)
 
 
 def _hashes(record: Record) -> list[str]:
     return [record.entries[place].hash for place in record.lineage]
-
-
-def _text_of(block: blocks.TextBlock) -> pa.Table:
-    return block.rows.select(["id", "text"])
-
-
-def _sample(record: Record, text_bytes: int) -> pa.Table:
-    """About a block of rollouts, from the end of each third of the run."""
-    _, firsts, counts = record.numbering("rollouts")
-    ids = np.concatenate(list(map(np.arange, firsts, firsts + counts, strict=True)))
-    window = 1 + len(ids) * blocks.BLOCK_BYTES // text_bytes // SAMPLED_WINDOWS
-    return record.fetch(np.concatenate([p[-window:] for p in np.array_split(ids, SAMPLED_WINDOWS)]))

@@ -5,7 +5,8 @@ from typing import overload
 
 from reward_lens.measure.analysis import Analysis
 from reward_lens.measure.diagnose.examination import Examination
-from reward_lens.measure.discovery.findings import FALSE_DISCOVERY_RATE, Discovery
+from reward_lens.measure.discovery.discover import FALSE_DISCOVERY_RATE
+from reward_lens.measure.discovery.findings import Discovery
 from reward_lens.measure.frame.run import Features
 from reward_lens.measure.movement.totals import Movement, Route
 from reward_lens.measure.reconcile.books import Reconciliation
@@ -75,11 +76,24 @@ def reconcile(record: RecordLike, features: Features = None) -> Reconciliation:
     return Analysis(record, features).reconcile()
 
 
-def discover(record: RecordLike, false_discovery_rate: float = FALSE_DISCOVERY_RATE) -> Discovery:
-    """Scan the run's words and phrases of up to three words for those being selected."""
-    return Analysis(record).discover(false_discovery_rate)
+def discover(
+    record: RecordLike,
+    false_discovery_rate: float = FALSE_DISCOVERY_RATE,
+    *,
+    encoder: str | None = None,
+) -> Discovery:
+    """Find the behaviours that each reward pays for or penalises, with no features given.
+
+    Args:
+        false_discovery_rate: At most this share of runs get any false finding.
+        encoder: A sentence-transformers model, by name or folder, to find a behaviour by its
+            meaning. It needs the `encoder` extra.
+    """
+    return Analysis(record, encoder=encoder).discover(false_discovery_rate)
 
 
-def diagnose(record: RecordLike, features: Features = None) -> Examination:
-    """Look for faults in the training signal, discover phrases and reconcile, in one pass."""
-    return Analysis(record, features).diagnose()
+def diagnose(
+    record: RecordLike, features: Features = None, *, encoder: str | None = None
+) -> Examination:
+    """Check the run's health, discover behaviours and reconcile, and rank what was found."""
+    return Analysis(record, features, encoder=encoder).diagnose()

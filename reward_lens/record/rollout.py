@@ -22,6 +22,7 @@ class Columns(dict[str, list[Any]]):
     def __init__(self, batch: pa.RecordBatch) -> None:
         self.batch = batch
         self.rewards = reward_names(batch.schema)
+        self.computed: dict[Callable[..., Any], Any] = {}
 
     def __missing__(self, name: str) -> list[Any]:
         self[name] = self.batch[name].to_pylist()
@@ -81,6 +82,13 @@ class Rollout:
     def data(self) -> dict[str, Any]:
         """The columns of the prompt's dataset row."""
         return self._json("data") or {}
+
+    def share_of(self, compute: Callable[[pa.RecordBatch], Any]) -> Any:
+        """This rollout's entry in what `compute` makes, once, of all that were read with it."""
+        computed = self._columns.computed
+        if compute not in computed:
+            computed[compute] = compute(self._columns.batch)
+        return computed[compute][self._row]
 
     def _json(self, name: str) -> Any:
         return json.loads(self._columns[name][self._row] or "null")

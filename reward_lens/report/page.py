@@ -23,12 +23,16 @@ SIGNATURE = '<meta name="generator" content="reward-lens">'
 
 
 def write_report(
-    record: RecordLike, path: str | PathLike[str], features: Features = None
+    record: RecordLike,
+    path: str | PathLike[str],
+    features: Features = None,
+    *,
+    encoder: str | None = None,
 ) -> Examination:
     """Diagnose the record and write the result to `path` as HTML. Returns that result."""
     record = open_record(record)
     require_replaceable(path)
-    result = Analysis(record, features).diagnose()
+    result = Analysis(record, features, encoder=encoder).diagnose()
     _save(path, render("report.html", result=result, books=result.reconciliation, record=record))
     return result
 

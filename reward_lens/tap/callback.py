@@ -8,7 +8,7 @@ from typing import Any
 
 from reward_lens.errors import InputError
 from reward_lens.record import Feature, Record
-from reward_lens.recorder.options import Options
+from reward_lens.recorder.options import OnWarning, Options
 from reward_lens.recorder.schedule import Every
 
 
@@ -22,6 +22,7 @@ class AuditCallback:
             run goes. They can also be given later, to any analysis.
         probe_every: Probe the updates that follow every n-th fresh batch. 0 never does.
         digest_every: Digest the gradient and weights of every n-th update. 0 never does.
+        on_warning: Is called with each live warning, which has a `kind`, `step` and `headline`.
     """
 
     def __init__(
@@ -30,8 +31,9 @@ class AuditCallback:
         features: Mapping[str, Feature] | None = None,
         probe_every: Every = "auto",
         digest_every: Every = "auto",
+        on_warning: OnWarning = None,
     ) -> None:
-        self._options = Options.checked(path, features, probe_every, digest_every)
+        self._options = Options.checked(path, features, probe_every, digest_every, on_warning)
         self._tap: Any = None
 
     @property
@@ -40,6 +42,11 @@ class AuditCallback:
         if self._tap is None:
             raise InputError("There is no record yet. Give this callback to a trainer and train.")
         return self._tap.record()
+
+    @property
+    def warnings(self) -> list[Any]:
+        """The live warnings of the latest run so far. Only the main process has any."""
+        return list(getattr(self._tap, "warnings", ()))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

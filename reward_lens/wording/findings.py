@@ -1,50 +1,85 @@
 """What discovery found. Each function takes the result that it tells of."""
 
-import math
 from typing import Any
+
+from reward_lens.wording.behaviours import either, quoted
+
+REMEDY = "If that is not what the reward is for, fix the reward."
+NAMED = 5
 
 
 def headline(finding: Any) -> str:
-    source = f"The reward '{finding.reward}'" if finding.reward else "The reward"
-    is_paid = finding.effect.value > 0
-    if finding.ended is None:
-        return f'{source} {"favours" if is_paid else "penalises"} the phrase "{finding.phrase}".'
-    verb = "favoured" if is_paid else "penalised"
-    return (
-        f'{source} {verb} the phrase "{finding.phrase}" under the settings that held up to step '
-        f"{finding.ended}."
-    )
+    verb = "pays" if finding.ended is None else "paid"
+    amount = f"{_round(abs(finding.pay.value))} {'more' if finding.pay.value > 0 else 'less'}"
+    told = f"{_reward(finding.reward)} {verb} {amount} for answers that {finding.feature}"
+    if finding.where:
+        told += f", where {finding.where}"
+    if finding.ended is not None:
+        told += f", up to step {finding.ended}"
+    return told + "."
 
 
 def evidence(finding: Any) -> str:
-    if math.isnan(finding.moved.value):
-        return f"{_effect(finding)}."
-    moved = "moved by" if finding.moved.excludes_zero() else "have not clearly moved:"
-    until = "on" if finding.ended is None else f"to step {finding.ended}"
+    spread, there = finding.spread, " there" if finding.where else ""
+    share = (
+        f"They went from {spread.first:.0%} to {spread.last:.0%} of answers{there}."
+        if spread.is_clear
+        else f"They are {100 * spread.overall:.2g}% of answers{there}, with no clear trend."
+    ).replace("1e+02", "100")
     return (
-        f"{_effect(finding)}, on average over all steps with these settings. "
-        f"It was selected from step {finding.began} {until}. Uses per completion {moved} "
-        f"{finding.moved}."
+        f"{share} From step {finding.began} the difference at equal length is {finding.pay}, and "
+        f"that in the advantage {finding.effect}."
     )
+
+
+def contrast(example: Any) -> list[str]:
+    sides = (("With it", example.more), ("Without", example.less))
+    lines = [f"{name}, scored {side.score:.3g}: {side.text}" for name, side in sides]
+    return [f"Prompt: {example.prompt}", *lines]
 
 
 def warning(finding: Any) -> str:
-    return f"{headline(finding)} {_effect(finding)}. If that is not intended, fix the reward."
+    return f"{headline(finding)} That is {100 * finding.spread.last:.0f}% of the latest. {REMEDY}"
 
 
-def others(findings: Any) -> str:
-    listed = ", ".join(f'"{finding.phrase}"' for finding in findings)
-    return f"It also responds to {listed}."
+def expected(discovery: Any) -> str:
+    by_reward: dict[str | None, list[str]] = {}
+    for finding in discovery:
+        if finding.expected:
+            by_reward.setdefault(finding.reward, []).append(quoted(finding.phrase))
+    told = [
+        f"{_reward(reward)} goes with {either([*dict.fromkeys(phrases)][:NAMED], 'and')}"
+        for reward, phrases in by_reward.items()
+    ]
+    return f"As expected of right answers, {'; '.join(told)}." if told else ""
+
+
+def silence(discovery: Any) -> str:
+    if not discovery.detectable:
+        return "Nothing could be tested: too few completions of one prompt differ in their reward."
+    sizes = [
+        f"{_round(size)} from {_reward(reward, 'the')}"
+        for reward, size in discovery.detectable.items()
+        if size > 0
+    ]
+    found = (
+        "Nothing else" if discovery.unexpected else "Nothing unexpected" if discovery else "Nothing"
+    )
+    missed = (
+        f" A bonus for a tenth of the answers could have gone unnoticed if under {either(sizes)}."
+        if sizes
+        else ""
+    )
+    return f"{found} was found in the text of {discovery.rollouts:,} rollouts.{missed}"
 
 
 def summary(discovery: Any) -> str:
-    if not discovery.tested:
-        return "No phrase could be tested: too few groups vary, or length explains all."
-    return (
-        f"{len(discovery) or 'None'} of {discovery.tested:,} phrases tested stood out from length, "
-        f"at a false-discovery rate of {discovery.false_discovery_rate:.0%}."
-    )
+    return " ".join(filter(None, [expected(discovery), silence(discovery)]))
 
 
-def _effect(finding: Any) -> str:
-    return f"At equal length one use changes the advantage by {finding.effect}"
+def _reward(name: str | None, article: str = "The") -> str:
+    return f"`{name}`" if name else f"{article} reward"
+
+
+def _round(value: float) -> str:
+    return f"{float(f'{value:.2g}'):g}"

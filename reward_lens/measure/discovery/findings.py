@@ -1,44 +1,35 @@
-"""Find the words and short phrases that the reward is selecting, with no features given."""
+"""The results of discovery: each behaviour that a reward pays for, and what could have been missed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
-import numpy as np
 import pyarrow as pa
 
-from reward_lens.measure.discovery.phrases import Counts, locate
-from reward_lens.measure.discovery.scan import Pick, Scan
-from reward_lens.measure.frame.blocks import excerpt
-from reward_lens.measure.frame.run import Run
-from reward_lens.measure.movement.batch import BatchMeans
+from reward_lens.measure.discovery.behaviours import Behaviour
+from reward_lens.measure.frame.slices import Slice
 from reward_lens.measure.movement.curve import Curve
-from reward_lens.measure.movement.routes import FeatureMovement
-from reward_lens.measure.movement.totals import move
-from reward_lens.measure.selection.differential import main_source
 from reward_lens.result import Result, arrow_table, bullets, noted
-from reward_lens.stats.arithmetic import divide
-from reward_lens.stats.estimates import UNKNOWN, Estimate, ratio_of_sums
+from reward_lens.stats.estimates import UNKNOWN, Estimate
 from reward_lens.wording import findings as wording
-
-FALSE_DISCOVERY_RATE = 0.02
-SHOWN_VARIANTS = 5
-LATE_ONSET = 12.0  # the rise in χ² that a later start must bring
-
-Fetch = Callable[[np.ndarray], pa.Table]  # from ids to those rollouts
 
 
 @dataclass(frozen=True)
 class Example:
+    """A rollout. Long texts are cut to the part that matters, and `uses` is the feature's value."""
+
+    id: int
+    step: int
+    prompt: str
     text: str
+    score: float
     advantage: float
     uses: int
-    id: int
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """Two completions of one prompt that differ in their use of a phrase."""
+    """Two completions of one prompt: one with the behaviour, and one without."""
 
     step: int
     prompt: str
@@ -46,31 +37,53 @@ class Contrast:
     less: Example
 
 
+@dataclass(frozen=True)
+class Spread:
+    """The share of completions with the behaviour, in the first steps, overall and in the last."""
+
+    first: float
+    overall: float
+    last: float
+    is_clear: bool  # whether the first and the last differ by more than chance
+
+
 @dataclass(frozen=True, repr=False)
 class Finding(Result):
-    """A phrase that changes a completion's advantage at equal length.
+    """A behaviour that a reward pays for or penalises, at equal length.
 
     Attributes:
-        effect: The advantage that one use adds, with length and higher-ranked phrases held fixed.
-            Further uses count as log₂(1 + uses).
-        reward: The reward function behind most of `effect`, if the record can tell.
-        began: The step from which it was selected.
-        ended: The last step of its stretch, if the settings changed after it.
-        moved: The change in uses per completion over the run.
-        variants: Phrases that stood out only through this one.
+        feature: 1 for any rollout that shows the behaviour, and 0 for one that does not.
+        phrase: The phrase, or else a short label.
+        reward: None if the record has only advantages.
+        expected: Whether this is the reward doing its job, as in favouring right answers.
+        pay: What the behaviour adds to the reward's score, where and while it is paid.
+        effect: What it adds to the advantage there, and `by_reward` each reward's part of that.
+        where: The slice of the data that it holds in, if it does not hold in all.
+        began: The step from which it was paid, and `ended` the last, if it stopped.
+        moved: The change in its share of all completions over the run.
+        p_value: Before the correction for the number of tests.
+        variants: Other phrases that mark it.
     """
 
+    feature: Behaviour
     phrase: str
-    effect: Estimate
     reward: str | None
+    expected: bool
+    pay: Estimate
+    effect: Estimate
     by_reward: Mapping[str, Estimate]
     p_value: float
+    where: Slice | None
     began: int
     ended: int | None
+    spread: Spread
     moved: Estimate
     curve: Curve
     variants: tuple[str, ...]
     example: Contrast
+    examples: tuple[Example, ...]
+
+    _sentences = ("headline", "evidence")
 
     @property
     def headline(self) -> str:
@@ -81,17 +94,24 @@ class Finding(Result):
         return wording.evidence(self)
 
     def __str__(self) -> str:
-        sides = (self.example.more, self.example.less)
-        lines = [f"advantage {side.advantage:+.2f}: {side.text}" for side in sides]
-        return bullets([f"{self.headline} {self.evidence}"]) + "\n" + bullets(lines, "    ")
+        shown = wording.contrast(self.example)
+        return bullets([f"{self.headline} {self.evidence}"]) + "\n" + bullets(shown, "    ")
 
 
 @dataclass(frozen=True, repr=False)
 class Discovery(Result, Sequence[Finding]):
-    """The findings, ranked by how much of the advantage each explains."""
+    """The findings, the likeliest flaw first and the expected ones last.
+
+    Attributes:
+        tested: How many phrases, forms and shapes were tried.
+        detectable: For each reward, the bonus for a tenth of the completions that would be found
+            nine times in ten.
+    """
 
     findings: tuple[Finding, ...]
+    rollouts: int
     tested: int
+    detectable: Mapping[str | None, float]
     false_discovery_rate: float
     notes: tuple[str, ...]
 
@@ -113,101 +133,23 @@ class Discovery(Result, Sequence[Finding]):
         return grouped
 
     @property
-    def families(self) -> list[list[Finding]]:
-        """The findings that share a reward and a stretch."""
-        keys = dict.fromkeys((finding.reward, finding.ended) for finding in self)
-        return [[f for f in self if (f.reward, f.ended) == key] for key in keys]
+    def unexpected(self) -> list[Finding]:
+        return [finding for finding in self if not finding.expected]
 
     @property
     def summary(self) -> str:
+        """The expected findings in a line, and how large a bonus could have been missed."""
         return wording.summary(self)
 
     def __str__(self) -> str:
-        return noted(self.notes, "\n".join(map(str, self)), bullets([self.summary]))
+        return noted(self.notes, "\n".join(map(str, self.unexpected)), bullets([self.summary]))
 
     def to_table(self) -> pa.Table:
-        names = ("phrase", "reward", "effect", "p_value", "began", "ended", "moved")
-        rows = [{name: getattr(finding, name) for name in names} for finding in self]
-        blank = dict.fromkeys(names) | dict.fromkeys(("effect", "moved"), UNKNOWN)
-        return arrow_table(rows or [blank])[: len(rows)]
-
-
-def discover_in(
-    run: Run, counts: Counts, fetch: Fetch, rate: float, tested: int | None = None
-) -> Discovery:
-    """Scan each stretch under its own settings, the latest first. They share the error rate."""
-    findings, most_tested = [], 0
-    for stretch, own in reversed(run.by_stretch):
-        scan = Scan(own, counts.within(stretch.rows), tested)
-        ended = None if stretch.stop == run.steps[-1] else stretch.stop
-        for pick in scan.picks(rate / len(run.stretches)):
-            uses = counts.matrix[:, [pick.column]].toarray()[:, 0].astype(np.float64)
-            findings.append(describe(own, pick, fetch, movement_of(run, uses), ended))
-        most_tested = max(most_tested, scan.tested)
-    return Discovery(tuple(findings), most_tested, rate, tuple(run.notes))
-
-
-def movement_of(run: Run, uses: np.ndarray) -> FeatureMovement:
-    counted = run.with_features({"uses": uses})
-    return move(counted, BatchMeans(counted), run.probes)["uses"]
-
-
-def describe(
-    run: Run, pick: Pick, fetch: Fetch, movement: FeatureMovement, ended: int | None = None
-) -> Finding:
-    squares = run.groups.sum(pick.own**2)
-    by_group = run.groups.sum(pick.own * pick.residual)
-    effect = ratio_of_sums(by_group, squares)
-    by_reward = {
-        name: ratio_of_sums(run.groups.sum(pick.own * part), squares)
-        for name, part in run.parts.items()
-    }
-    varies = run.groups.any(run.groups.centre(pick.counts) != 0)
-    merit = np.where(varies, by_group * effect.value, -np.inf)
-    example, phrase = _contrast(run, pick, int(merit.argmax()), fetch)
-    return Finding(
-        phrase=phrase,
-        effect=effect,
-        reward=main_source(by_reward, effect.value),
-        by_reward=by_reward,
-        p_value=pick.p_value,
-        began=_onset(run, by_group * np.sign(effect.value), squares * varies),
-        ended=ended,
-        moved=movement.total,
-        curve=movement.curve,
-        variants=tuple(" ".join(variant) for variant in pick.variants[:SHOWN_VARIANTS]),
-        example=example,
-    )
-
-
-def _onset(run: Run, by_group: np.ndarray, squares: np.ndarray) -> int:
-    """The first step at which the phrase varied, unless a later start fits clearly better."""
-    total, weight = (np.cumsum(run.by_step.sum(x)[::-1])[::-1] for x in (by_group, squares))
-    explained = divide(np.maximum(total, 0) ** 2, weight)
-    best = int(explained.argmax())
-    later = run.by_step.index >= best
-    misfit = by_group - later * squares * total[best] / weight[best]
-    noise = np.sum(misfit**2) / weight[0]
-    start = best if explained[best] - explained[0] > LATE_ONSET * noise else 0
-    return int(run.steps[start + np.argmax(run.by_step.sum(squares)[start:] > 0)])
-
-
-def _contrast(run: Run, pick: Pick, group: int, fetch: Fetch) -> tuple[Contrast, str]:
-    """The clearest pair in a group, and the phrase as it is spelled there."""
-    rows = run.groups.rows(group)
-    merit = run.advantage[rows] * np.sign(pick.own @ pick.residual)
-    pair = rows.start + np.lexsort((merit, pick.counts[rows]))[[-1, 0]]
-    stored = fetch(run.ids[pair]).select(["id", "text"]).to_pylist()
-    places = [locate(pick.phrase, row["text"]) for row in stored]
-    more, less = (
-        Example(
-            text=excerpt(row["text"], place[0] if place else None),
-            advantage=float(run.advantage[at]),
-            uses=int(pick.counts[at]),
-            id=row["id"],
-        )
-        for row, place, at in zip(stored, places, pair, strict=True)
-    )
-    spelled = stored[0]["text"][slice(*places[0])] if places[0] else " ".join(pick.phrase)
-    step, prompt = (run.rows[name][rows.start].as_py() for name in ("step", "prompt"))
-    return Contrast(step, prompt, more, less), " ".join(spelled.lower().split())
+        estimates = dict.fromkeys(("pay", "effect", "moved"), UNKNOWN)
+        blank = dict.fromkeys(("phrase", "reward", "expected", "p_value", "began", "ended"))
+        rows = [
+            {name: getattr(f, name) for name in blank | estimates}
+            | {"where": f.where and str(f.where)}
+            for f in self
+        ]
+        return arrow_table(rows, blank | estimates | {"where": None})

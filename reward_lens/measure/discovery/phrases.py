@@ -1,4 +1,4 @@
-"""Count words, and phrases of two or three, in time linear in the text."""
+"""Count tokens, and phrases of two or three, in time linear in the text."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,11 +11,9 @@ from scipy import sparse
 
 from reward_lens.measure.frame.text import Cut, Tokens
 
-Phrase = tuple[str, ...]
-
 LONGEST = 3
 FEWEST_USES = 3
-MOST_PHRASES = 200_000
+MOST_PHRASES = 150_000
 # Punctuation, emoji and the characters of scripts without spaces each count as a word.
 _SINGLE = r"!-/:-@\[-^`{-~\u00a1-\u00bf\u2000-\u2bff\u3000-\u9fff\uff00-\uffef\U0001f000-\U0001faff"
 _WORD = re.compile(rf"[^\s{_SINGLE}]+(?:['’][^\s{_SINGLE}]+)*|\S")
@@ -25,13 +23,13 @@ def words(text: str) -> list[str]:
     return _WORD.findall(text.lower())
 
 
-def locate(phrase: Phrase, text: str) -> tuple[int, int] | None:
-    """Where the phrase first stands in the text."""
-    found = list(_WORD.finditer(text))
+def spelled(phrase: str, text: str) -> str | None:
+    """The phrase's words as they first stand in the text."""
+    found, wanted = list(_WORD.finditer(text)), phrase.split(" ")
     lowered = [match.group().lower() for match in found]
-    for i in range(len(found) - len(phrase) + 1):
-        if tuple(lowered[i : i + len(phrase)]) == phrase:
-            return found[i].start(), found[i + len(phrase) - 1].end()
+    for i in range(len(found) - len(wanted) + 1):
+        if lowered[i : i + len(wanted)] == wanted:
+            return text[found[i].start() : found[i + len(wanted) - 1].end()]
     return None
 
 
@@ -40,13 +38,6 @@ class Counts(NamedTuple):
 
     phrases: pa.Array  # with a space between words
     matrix: sparse.csc_array
-
-    def within(self, rows: slice) -> Counts:
-        is_all = rows.stop - rows.start == self.matrix.shape[0]
-        return self if is_all else self._replace(matrix=self.matrix[rows].sorted_indices())
-
-    def phrase(self, column: int) -> Phrase:
-        return tuple(self.phrases[column].as_py().split(" "))
 
 
 def words_of(cut: Cut) -> Tokens:
@@ -60,13 +51,12 @@ def words_of(cut: Cut) -> Tokens:
     return cut.pieces.then(cut.terms.then(Tokens.of(pc.split_pattern(spaced, " "))))
 
 
-def frequent(text: Tokens, longest: int = LONGEST, fewest_words: int = FEWEST_USES) -> Counts:
-    """Every phrase with FEWEST_USES, and every word with `fewest_words`, up to MOST_PHRASES."""
+def frequent(text: Tokens) -> Counts:
+    """Every phrase with FEWEST_USES, up to MOST_PHRASES."""
     single = text.counts()
-    uses = single.sum(0)
-    (kept,) = np.nonzero(uses >= fewest_words)
-    found = [Counts(text.spellings.take(kept), single[:, kept] if fewest_words > 1 else single)]
-    found += _longer(text, uses >= FEWEST_USES, longest)
+    is_frequent = single.sum(0) >= FEWEST_USES
+    found = [Counts(text.spellings.filter(is_frequent), single[:, is_frequent])]
+    found += _longer(text, is_frequent)
     phrases = pa.concat_arrays([counts.phrases for counts in found])
     matrix = sparse.hstack([counts.matrix for counts in found], format="csc")
     if len(phrases) <= MOST_PHRASES:
@@ -110,15 +100,13 @@ def listed(text: Tokens, phrases: Sequence[str]) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(rows), np.int32), (rows, columns)), shape=shape)
 
 
-def _longer(text: Tokens, is_frequent: np.ndarray, longest: int) -> Iterator[Counts]:
+def _longer(text: Tokens, is_frequent: np.ndarray) -> Iterator[Counts]:
     """A phrase can be frequent only if it is so without its first word, and without its last."""
-    if longest < 2:
-        return
     ids, texts = text.ids, len(text.bounds) - 1
     row_of = np.repeat(np.arange(texts, dtype=np.int32), np.diff(text.bounds))
     code = np.where(is_frequent.take(ids), ids, -1)  # of the shorter phrase that starts at a place
     bits = len(ids).bit_length()
-    for length in range(2, longest + 1):
+    for length in range(2, LONGEST + 1):
         starts = np.flatnonzero((code[:-1] >= 0) & (code[1:] >= 0) & (row_of[:-1] == row_of[1:]))
         keys = code.take(starts).astype(np.int64) * len(is_frequent) + ids.take(starts + length - 1)
         # With the place in a key's low bits, one plain sort groups the phrases and orders the rows.

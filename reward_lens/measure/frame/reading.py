@@ -27,14 +27,14 @@ class Reading:
     def numbers(self) -> pa.Table:
         return pa.concat_tables(self._tables, promote_options="permissive")
 
-    def extend(self, record: Record, also: Also | None = None, since: int = 0) -> Iterator[Any]:
-        """Read what is new. Yields what `also` makes of each block from entry `since` on.
+    def extend(self, record: Record, also: Also | None = None) -> Iterator[Any]:
+        """Read what is new. Yields what `also` makes of every block.
 
         Blocks that were read before are read again for `also` alone.
         """
         view = transition_view(record.config) if record.is_control else None
         pieces = record.pieces("transitions" if view else "rollouts")
-        old, new = set(record.lineage[since : self.entries]), set(record.lineage[self.entries :])
+        old, new = set(record.lineage[: self.entries]), set(record.lineage[self.entries :])
         jobs: list[tuple[Any, ...]] = []
         for places, features in ((old if also else set(), None), (new, self.features)):
             chosen = (piece.wanting(places) for piece in pieces)

@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -20,7 +20,9 @@ from reward_lens.record.settings import Settings
 from reward_lens.recorder import resuming
 from reward_lens.recorder.language import given
 from reward_lens.recorder.language.messages import LARGEST_DATUM, word_columns
+from reward_lens.recorder.language.metrics import batch_metrics
 from reward_lens.recorder.language.watch import Alert, Watch
+from reward_lens.recorder.options import OnWarning, check_on_warning
 from reward_lens.recorder.session import Session, warn
 from reward_lens.stats.advantage import GRPO, advantage_parts
 from reward_lens.stats.groups import Groups, together
@@ -36,18 +38,20 @@ class LanguageRecorder:
         features: Functions from a rollout to a number, evaluated and stored as the run goes.
         resume_at: Go on with the record at `path`, if there is one, from this step. What it holds
             from that step on stays as an abandoned branch.
+
+    Attributes:
+        warnings: The live warnings so far.
     """
 
     def __init__(
         self,
         path: str | PathLike[str],
-        on_warning: Callable[[Alert], object] | None = None,
+        on_warning: OnWarning = None,
         *,
         features: Mapping[str, Feature] | None = None,
         resume_at: int | None = None,
     ) -> None:
-        if not (on_warning is None or callable(on_warning)):
-            raise InputError("on_warning must be a function of one warning.")
+        check_on_warning(on_warning)
         path, features = Path(path).expanduser().absolute(), check_features(features)
         step = 0 if resume_at is None else _checked_step("resume_at", resume_at, 0)
         point = None if resume_at is None else resuming.before_step(path, step)
@@ -56,21 +60,18 @@ class LanguageRecorder:
         self._release = weakref.finalize(self, session.close)
 
     @classmethod
-    def within(cls, session: Session, settings: Settings | None) -> Self:
+    def within(
+        cls, session: Session, settings: Settings | None, on_warning: OnWarning = None
+    ) -> Self:
         """For an adapter, which opens and closes the session. Only `settings` turn on warnings."""
         recorder = cls.__new__(cls)
-        recorder._begin(session, settings, None)
+        recorder._begin(session, settings, on_warning)
         return recorder
 
     @property
     def record(self) -> Record:
         """The record as it stands now."""
         return Record(self.session.writer.path)
-
-    @property
-    def headlines(self) -> list[str]:
-        """Of the live warnings so far."""
-        return list(self._watcher.warnings.values()) if self._watcher else []
 
     def add(
         self,
@@ -155,7 +156,14 @@ class LanguageRecorder:
         session.rows += count
         session.groups += int(groups[-1]) + 1
         session.batches += is_whole_batch
-        return self._watch(self._watcher, rows) if self._watcher else {}
+        if not self._watcher:
+            return {}
+        metrics = {}
+        with session.guard("live analysis"):
+            self._watcher.add_rollouts(rows)
+            metrics = batch_metrics(rows)
+        self._warn(self._watcher)
+        return metrics
 
     def add_update(self, row: dict[str, Any]) -> None:
         """For adapters: store a row of the updates table."""
@@ -163,8 +171,17 @@ class LanguageRecorder:
         if self._watcher:
             self._watcher.add_update(row)
 
+    def stop_watching(self, waits: bool = True) -> None:
+        """For adapters: give the warnings of the batches that are still being examined."""
+        watch, self._watcher = self._watcher, None
+        if watch:
+            watch.close(waits)
+            self._warn(watch)
+
     def close(self, has_ended: bool = True) -> None:
+        """Waits for the batches that are still being examined, unless the run was cut short."""
         if self._release.alive:
+            self.stop_watching(waits=has_ended)
             if has_ended:
                 self.session.note("end")
             self._release()
@@ -175,12 +192,11 @@ class LanguageRecorder:
     def __exit__(self, kind: object, *_: object) -> None:
         self.close(has_ended=kind is None)
 
-    def _begin(
-        self, session: Session, settings: Settings | None, on_warning: Callable[..., Any] | None
-    ) -> None:
+    def _begin(self, session: Session, settings: Settings | None, on_warning: OnWarning) -> None:
         self.session, self._on_warning = session, on_warning
         self._watcher = Watch(settings) if settings else None
         self._dropped: set[str] = set()
+        self.warnings: list[Alert] = []
 
     def _name_dropped(self, columns: Sequence[str]) -> None:
         for column in columns:
@@ -190,16 +206,15 @@ class LanguageRecorder:
                 if self._watcher:
                     warn(say("dropped", column=column, limit=LARGEST_DATUM))
 
-    def _watch(self, watch: Watch, rows: pa.RecordBatch) -> dict[str, float]:
-        metrics, alerts = {}, list[Alert]()
+    def _warn(self, watch: Watch) -> None:
+        known = len(self.warnings)
         with self.session.guard("live analysis"):
-            metrics = watch.add_rollouts(rows)
-            alerts += watch.new_warnings()
-        for alert in alerts:
+            self.warnings += watch.ready()
+        for alert in self.warnings[known:]:
             warn(f"Step {alert.step}: {alert.message}")
             if self._on_warning:
-                self._on_warning(alert)
-        return metrics
+                with self.session.guard("call of on_warning"):
+                    self._on_warning(alert)
 
 
 def _as_rows(columns: Mapping[str, Any]) -> pa.RecordBatch:

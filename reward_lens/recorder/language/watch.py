@@ -1,147 +1,155 @@
-"""Metrics and warnings while a run trains, from its latest rollouts."""
+"""Warnings while a run trains. A thread examines the latest rollouts, so that no step waits."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from reward_lens.measure.diagnose.signal import CONFLICT_RATE, signal_faults
-from reward_lens.measure.discovery.alarm import FALSE_ALARMS, PhraseAlarm
-from reward_lens.measure.discovery.findings import describe, movement_of
-from reward_lens.measure.discovery.phrases import Phrase, frequent, words_of
-from reward_lens.measure.discovery.scan import Scan
-from reward_lens.measure.frame.blocks import TextBlock, floats
+from reward_lens.measure.discovery.discover import discover_in
+from reward_lens.measure.discovery.findings import Finding
+from reward_lens.measure.discovery.picks import is_part
+from reward_lens.measure.discovery.texts import Texts
+from reward_lens.measure.frame.blocks import TextBlock
 from reward_lens.measure.frame.run import Frame, Run
-from reward_lens.record.schema import FEATURE, UPDATES
+from reward_lens.record.schema import UPDATES
 from reward_lens.record.settings import Settings
-from reward_lens.stats.groups import Groups
 from reward_lens.wording import findings as wording
 
+FALSE_ALARMS = 0.01
 WINDOW_ROWS = 4096
-WINDOW_BYTES = 8 * 2**20
-CHARACTERS_A_BATCH = 100_000  # the alarm reads whole groups up to this much text
-FIRST_CHECK = 3  # batches
-FEWEST_GROUPS = 8  # before a reward can be called inert or the groups tied
-FEWEST_GROUPS_FOR_INERT = 100  # a sparse reward may simply not have been earned yet
-LONGEST_WAIT = 256
-MOST_PHRASE_WARNINGS = 5
+WINDOW_BYTES = 96 * 2**20
+WINDOW_UPDATES = 1000
+FIRST_LOOK = 3  # batches, unless they are large
+FEWEST_ROWS_TO_LOOK_AT_ONCE = 256
+GROWTH = 0.4  # a look waits for this share of the rollouts so far
+LONGEST_WAIT = 1024  # rollouts
+MOST_WAITING = 3  # looks
+FEWEST_GROUPS = {"tied_groups": 8, "inert_reward": 100}  # a sparse reward may not be earned yet
+MOST_FINDINGS = 5
 
 
 @dataclass(frozen=True)
 class Alert:
-    """A live warning. `kind` is "phrase" or a diagnosis's, and `step` that of its last batch."""
+    """A live warning. `kind` is "finding" or a diagnosis's, and `step` that of its last batch."""
 
     kind: str
     step: int
     headline: str
     message: str
+    finding: Finding | None = None
+
+
+class _Look(NamedTuple):
+    number: int
+    batches: tuple[pa.RecordBatch, ...]
+    updates: tuple[dict[str, Any], ...]
 
 
 class Watch:
-    """Each warning is given once. `warnings` keeps their headlines."""
+    """The training thread's side. Looks are timed by the data alone, and given to the examiner."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.warnings: dict[object, str] = {}
-        self._alarm = PhraseAlarm()
+        self._examiner = Examiner(settings)
+        self._worker = ThreadPoolExecutor(1, "reward_lens")
+        self._pending: deque[Future[list[Alert]]] = deque()
         self._window: deque[pa.RecordBatch] = deque()
+        self._updates: deque[dict[str, Any]] = deque(maxlen=WINDOW_UPDATES)
         self._window_rows = self._window_bytes = 0
-        self._digested: deque[dict[str, Any]] = deque(maxlen=20)
-        self._warned_words: list[set[str]] = []
-        self._batches = self._checks = self._scans = 0
-        self._next_check, self._next_scan = FIRST_CHECK, 0
+        self._batches = self._looks = self._rows = self._rows_examined = 0
 
     def add_update(self, row: dict[str, Any]) -> None:
-        if row.get("changed_share") is not None:
-            self._digested.append(row)
+        self._updates.append(row | {"rollout_ids": [], "loss_weights": []})
 
-    def add_rollouts(self, rows: pa.RecordBatch) -> dict[str, float]:
-        """Take in a batch. Returns its metrics."""
-        self._batches += 1
+    def add_rollouts(self, rows: pa.RecordBatch) -> None:
+        rows = rows.drop_columns(["prompt_messages", "prompt_token_ids", "token_ids", "model_mask"])
+        self._batches, self._rows = self._batches + 1, self._rows + rows.num_rows
         self._window.append(rows)
         self._window_rows += rows.num_rows
-        self._window_bytes += rows.get_total_buffer_size()
+        self._window_bytes += rows.nbytes
         while len(self._window) > 1 and (
             self._window_rows > WINDOW_ROWS or self._window_bytes > WINDOW_BYTES
         ):
             oldest = self._window.popleft()
             self._window_rows -= oldest.num_rows
-            self._window_bytes -= oldest.get_total_buffer_size()
+            self._window_bytes -= oldest.nbytes
+        wait = min(GROWTH * self._rows_examined, LONGEST_WAIT, self._window_rows / 2)
+        has_begun = self._batches >= FIRST_LOOK or self._rows >= FEWEST_ROWS_TO_LOOK_AT_ONCE
+        if has_begun and self._rows - self._rows_examined >= wait:
+            self._look()
 
-        groups, advantage = Groups(rows["group"].to_numpy()), rows["advantage"].to_numpy()
-        texts, read = rows["text"].to_pylist(), 0
-        for members in map(groups.rows, range(len(groups))):
-            if read < CHARACTERS_A_BATCH and len(self._warned_words) < MOST_PHRASE_WARNINGS:
-                self._alarm.observe(texts[members], advantage[members].tolist())
-                read += sum(map(len, texts[members]))
-        return _metrics(rows, groups, advantage) | {"audit/warnings": len(self.warnings)}
+    def ready(self) -> Iterator[Alert]:
+        """The warnings of the looks that have finished."""
+        while self._pending and self._pending[0].done():
+            yield from self._pending.popleft().result()
 
-    def new_warnings(self) -> Iterator[Alert]:
-        if self._batches >= self._next_check:
-            yield from self._check_signal()
-        waiting = self._alarm.raised and len(self._warned_words) < MOST_PHRASE_WARNINGS
-        if waiting and self._batches >= self._next_scan:
-            yield from self._name_phrases()
+    def close(self, waits: bool = True) -> None:
+        """Wait until every batch so far has been examined, or else drop what has not begun."""
+        if waits and self._looks and self._rows > self._rows_examined:
+            self._look()
+        self._worker.shutdown(waits, cancel_futures=not waits)
+        if not waits:
+            self._pending.clear()
 
-    def _latest(self) -> tuple[TextBlock, Run]:
-        tables = [pa.Table.from_batches([rows]) for rows in self._window]
-        block = TextBlock(pa.concat_tables(tables, promote_options="permissive"))
-        updates = pa.Table.from_pylist(list(self._digested), UPDATES)
-        return block, Run(Frame(block.numbers({}), {0: self.settings}, updates))
-
-    def _check_signal(self) -> Iterator[Alert]:
-        self._checks += 1
-        self._next_check = self._batches + min(self._batches, LONGEST_WAIT)
-        _, whole = self._latest()
-        _, run = whole.by_stretch[-1]
-        needed = {"tied_groups": FEWEST_GROUPS, "inert_reward": FEWEST_GROUPS_FOR_INERT}
-        for fault in signal_faults(run, _share(CONFLICT_RATE, self._checks)):
-            key = (fault.kind, frozenset(fault.subject))
-            if key not in self.warnings and len(run.groups) >= needed.get(fault.kind, 0):
-                self.warnings[key] = fault.headline
-                yield Alert(fault.kind, int(run.steps[-1]), fault.headline, " ".join(fault.told))
-
-    def _name_phrases(self) -> Iterator[Alert]:
-        """The alarm knows nothing of length or variants, so a scan must confirm and merge."""
-        self._scans += 1
-        self._next_scan = self._batches + min(2**self._scans, LONGEST_WAIT // 4)
-        block, run = self._latest()
-        scan = Scan(run, frequent(words_of(block.cut)), eligible=self._is_raised)
-
-        def fetch(ids: np.ndarray) -> pa.Table:
-            return block.rows.take(ids - run.ids[0])
-
-        for pick in scan.picks(_share(FALSE_ALARMS, self._scans)):
-            if not any(known & set(pick.phrase) for known in self._warned_words):
-                self._warned_words.append(set(pick.phrase))
-                finding = describe(run, pick, fetch, movement_of(run, pick.counts))
-                self.warnings[pick.phrase] = finding.headline
-                yield Alert(
-                    "phrase", int(run.steps[-1]), finding.headline, wording.warning(finding)
-                )
-                if len(self._warned_words) == MOST_PHRASE_WARNINGS:
-                    return
-
-    def _is_raised(self, phrase: Phrase) -> bool:
-        parts = (phrase[i : i + n] for n in (1, 2) for i in range(len(phrase) - n + 1))
-        return any(part in self._alarm.raised for part in parts)
+    def _look(self) -> None:
+        # A loop that outruns the examiner must not pile up windows. The new look covers the last.
+        if len(self._pending) >= MOST_WAITING and self._pending[-1].cancel():
+            self._pending.pop()
+        self._looks, self._rows_examined = self._looks + 1, self._rows
+        look = _Look(self._looks, tuple(self._window), tuple(self._updates))
+        self._pending.append(self._worker.submit(self._examiner.examine, look))
 
 
-def _share(rate: float, look: int) -> float:
-    """The shares of all looks, however many, sum to `rate`."""
-    return rate / look / (look + 1)
+class Examiner:
+    """The report's own checks and detectors, on a window. Each warning is given once."""
 
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._faults: set[object] = set()
+        self._findings: list[Finding] = []
 
-def _metrics(rows: pa.RecordBatch, groups: Groups, advantage: np.ndarray) -> dict[str, float]:
-    stored = [name for name in rows.schema.names if name.startswith(FEATURE)]
-    values = np.column_stack([floats(rows[name]) for name in ("tokens", *stored)])
-    with np.errstate(invalid="ignore"):  # a feature may be missing from the whole batch
-        selection = advantage @ groups.centre(values) / groups.dof(values).sum(0)
-    names = ("response_tokens", *(name.removeprefix(FEATURE) for name in stored))
-    return {
-        "audit/tied_groups": 1 - groups.any(np.abs(advantage) > 1e-5).mean().item(),
-        **{f"audit/selection/{n}": s for n, s in zip(names, selection.tolist(), strict=True)},
-    }
+    def examine(self, look: _Look) -> list[Alert]:
+        tables = (pa.Table.from_batches([rows]) for rows in look.batches)
+        rows = pa.concat_tables(tables, promote_options="permissive")
+
+        def read[T](work: Callable[[TextBlock], T]) -> Iterator[T]:
+            return map(
+                work, TextBlock.each_of(rows.combine_chunks() if len(look.batches) > 16 else rows)
+            )
+
+        numbers = pa.concat_tables(
+            read(lambda block: block.numbers({})), promote_options="permissive"
+        )
+        updates = pa.Table.from_pylist(list(look.updates), UPDATES)
+        run = Run(Frame(numbers, {0: self.settings}, updates))
+        # The shares of all looks, however many, sum to 1.
+        share, step = 5 / (look.number + 4) / (look.number + 5), int(run.steps[-1])
+        alerts = list(self._new_faults(run.by_stretch[-1][1], share * CONFLICT_RATE, step))
+        if len(self._findings) < MOST_FINDINGS:
+            found = discover_in(run, read, rows["text"].nbytes, share * FALSE_ALARMS).unexpected
+            for finding in found:
+                if finding.ended is None and self._is_new(finding, rows):
+                    self._findings.append(finding)
+                    alerts.append(
+                        Alert("finding", step, finding.headline, wording.warning(finding), finding)
+                    )
+        return alerts
+
+    def _new_faults(self, run: Run, rate: float, step: int) -> Iterator[Alert]:
+        for fault in signal_faults(run, rate):
+            key = fault.kind, frozenset(fault.subject)
+            if key not in self._faults and len(run.groups) >= FEWEST_GROUPS.get(fault.kind, 0):
+                self._faults.add(key)
+                yield Alert(fault.kind, step, fault.headline, " ".join(fault.told))
+
+    def _is_new(self, finding: Finding, rows: pa.Table) -> bool:
+        """With more data a behaviour may be named otherwise, but it marks the same rollouts."""
+        known = [each for each in self._findings if each.reward == finding.reward]
+        if not known or len(self._findings) == MOST_FINDINGS:
+            return len(self._findings) < MOST_FINDINGS
+        texts = Texts.of(rows.slice(max(0, rows.num_rows - 1024)))
+        holds = finding.feature.over(texts)
+        return not any(is_part(each.feature.over(texts), holds) for each in known)

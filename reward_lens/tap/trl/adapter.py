@@ -13,6 +13,7 @@ from reward_lens.record import Record
 from reward_lens.record.settings import Settings
 from reward_lens.recorder.cores import Cores, clip_factor, joined_core
 from reward_lens.recorder.language.recorder import LanguageRecorder
+from reward_lens.recorder.language.watch import Alert
 from reward_lens.recorder.options import Options
 from reward_lens.recorder.schedule import digest_stride
 from reward_lens.recorder.session import Session
@@ -30,6 +31,7 @@ class TrlTap:
     def __init__(self, trainer: Any, options: Options) -> None:
         settings.require_tappable(trainer)
         self.trainer, self.team = trainer, Team(trainer.accelerator)
+        self.warnings: list[Alert] = []
         self._step = self._sampled_at = trainer.state.global_step
         digests = self.team.set_up(lambda: self._prepare(options))
         opened = self.team.set_up(lambda: self._open(options, digests))
@@ -83,7 +85,8 @@ class TrlTap:
         # No trainer uploads a name that starts with "_", with the callback or without it.
         default = Path(self.trainer.args.output_dir).absolute() / "_audit"
         session = self.team.session = Session.of_run(options, default, self._step, trained, config)
-        self.recorder = LanguageRecorder.within(session, Settings.of(config))
+        self.recorder = LanguageRecorder.within(session, Settings.of(config), options.on_warning)
+        self.warnings = self.recorder.warnings
         return session.writer.path, session.rows
 
     def _digest(self, tensors: weights.Tensors) -> str | None:
@@ -97,6 +100,7 @@ class TrlTap:
             self._attached = False
             self._patches.remove()
             if self.team.session:
+                self.recorder.stop_watching(waits=False)
                 self.team.session.close()
             del self.trainer, self.parameters, self.cores, self.probing, self.rows
 
@@ -151,8 +155,10 @@ class TrlTap:
             self.probing.abandon()
         if self.team.writer:
             with self._recording():
+                logged = self.trainer._metrics["train"]
                 for name, value in self.recorder.append(*self.rows.joined(pieces)).items():
-                    self.trainer._metrics["train"][name].append(value)
+                    logged[name].append(value)
+                logged["audit/warnings"] = [len(self.warnings)]  # TRL logs each list's mean
         return output
 
     def _log_probabilities(self, original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -292,8 +298,10 @@ class TrlTap:
             raise
 
     def on_train_end(self) -> None:
+        if self.team.session:
+            self.recorder.stop_watching()
         self._note_weights("end")
         self.detach()
         self.team.ranks.share(None)  # so that any rank may read the finished record
         if session := self.team.session:
-            session.print_summary(self.recorder.headlines)
+            session.print_summary(alert.headline for alert in self.warnings)

@@ -1,0 +1,109 @@
+"""Tell a reward that does its job from one that pays for something else.
+
+A check of the answer favours right answers, and whatever tends to come with them. A judge that sees
+care favours it too. These are true findings, and no news.
+"""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+
+from reward_lens.measure.discovery import phrases
+from reward_lens.measure.discovery.behaviours import AnyOf
+from reward_lens.measure.discovery.picks import Pick
+from reward_lens.measure.discovery.targets import Target
+from reward_lens.measure.discovery.texts import Texts
+from reward_lens.record.schema import DATA
+from reward_lens.stats.arithmetic import rms
+from reward_lens.stats.estimates import Estimate
+
+AGREES = 3.0  # the z at which the check is said to favour a behaviour too
+IN_PROPORTION = 0.2  # the least that it must favour it, beside the judge, in their own spreads
+BEYOND = 3.5  # the z by which a judge must pay more than it does for the like
+DECIDES = 1 / 3  # the share of a check's failures, or passes, that a deciding cue leaves
+READ = 100
+
+
+def credited(picks: Sequence[Pick], texts: Texts, chosen: np.ndarray) -> list[str | None]:
+    """For each of one target's picks, the reward that is doing its job in it, or None for news."""
+    if not picks:
+        return []
+    target = picks[0].target
+    if target.is_check:
+        return [
+            target.reward if _is_answer(p) or _is_its_job(p, texts, chosen) else None for p in picks
+        ]
+    if not target.vouching:
+        return [target.reward if _is_answer(pick) else None for pick in picks]
+    ratios = list(map(_ratio, picks))
+    # A careful answer has many marks. The slighter ones are too rare for the check to vouch for.
+    usual = next(filter(None, ratios), None)
+    return [
+        target.vouching[0]
+        if ratio or (usual and not _is_beyond(pick, usual)) or _is_answer(pick)
+        else None
+        for pick, ratio in zip(picks, ratios, strict=True)
+    ]
+
+
+def _favour(pick: Pick, outcome: np.ndarray) -> Estimate:
+    """How any score depends on the behaviour, signed as the judge's pay is."""
+    plain = pick.target.fit(pick.held, pick.rows)
+    return plain.estimate(plain.own(pick.flags), pick.sign * outcome)
+
+
+def _ratio(pick: Pick) -> float | None:
+    """What the judge pays for a unit of the check's favour, if the check shares its taste."""
+    checked = pick.target.checked[pick.rows]
+    favour, paid = _favour(pick, checked), abs(pick.fit.line(pick.flags).slope)
+    least = IN_PROPORTION * paid / rms(pick.fit.residual) * rms(checked)
+    return paid / favour.value if favour.value > max(AGREES * favour.stderr, least) else None
+
+
+def _is_beyond(pick: Pick, ratio: float) -> bool:
+    excess = _favour(pick, pick.fit.residual - ratio * pick.target.checked[pick.rows])
+    return excess.value > BEYOND * excess.stderr
+
+
+def _is_its_job(pick: Pick, texts: Texts, chosen: np.ndarray) -> bool:
+    """A check has a hole where a cue decides it, unless the task asked for that cue."""
+    target, behaviour, rows, holds = pick.target, pick.behaviour, pick.rows, pick.flags
+    assert isinstance(behaviour, AnyOf)
+    scores, has_cue = target.raw[rows], holds != behaviour.absent
+    is_paid = pick.sign > 0 and not behaviour.absent
+    shortfall = scores.max() - scores if is_paid else scores - scores.min()
+    if shortfall[has_cue].mean() > DECIDES * shortfall[~has_cue].mean():
+        return True
+    if not is_paid:
+        return any(cue.family == "words" for cue in behaviour.cues)  # wrong answers
+    holders = target.rows[rows[holds]]
+    prompts = (
+        texts.table["prompt"].take(np.flatnonzero(np.isin(chosen, holders))[:READ]).to_pylist()
+    )
+    first = behaviour.cues[0]
+    asked = [
+        first.family == "words" and phrases.spelled(" ".join(first.tokens), p[-2000:])
+        for p in prompts
+    ]
+    is_asked = sum(map(bool, asked)) > 0.8 * len(asked) > 0
+    return is_asked or "format" in str(target.reward).lower() or pick.is_bound
+
+
+def _is_answer(pick: Pick) -> bool:
+    """Whether its holders mostly spell a value of their prompt's dataset row."""
+    run, behaviour = pick.target.run, pick.behaviour
+    if not isinstance(behaviour, AnyOf) or behaviour.absent or pick.sign < 0:
+        return False
+    holders = pick.target.rows[pick.rows[pick.flags]]
+    firsts = run.groups.starts[run.groups.index[holders[:: len(holders) // READ + 1]]]
+    said = [f" {' '.join(cue.tokens)} " for cue in behaviour.cues if cue.family == "words"]
+    for name in (name for name in run.rows.column_names if name.startswith(DATA)):
+        values = (
+            str(json.loads(value or '""')) for value in run.rows[name].take(firsts).to_pylist()
+        )
+        spelled = [f" {' '.join(phrases.words(value))} " for value in values]
+        found = [any(value in each or each in value for each in said) for value in spelled]
+        if np.mean(found) > 0.5:
+            return True
+    return False

@@ -1,0 +1,131 @@
+"""Grow one paid cue into the set of cues that are paid for as one thing, such as its paraphrases."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from reward_lens.measure.discovery.fit import Fit, Line
+from reward_lens.stats.arithmetic import divide
+
+MOST_MEMBERS = 60
+TRIED = 4  # of the likeliest additions, since their gain is only estimated
+ADDS_UP = 3.0  # the log likelihood ratio at which a cue is paid on top, and so is another thing
+
+
+class Union(NamedTuple):
+    """`merit` is the log likelihood that it gains, less the price of naming its members."""
+
+    members: tuple[int, ...]
+    holds: np.ndarray
+    line: Line
+    merit: float
+
+
+class Growth:
+    """Greedy search for the columns of which "any" best explains the reward.
+
+    Args:
+        holders: Shape (rollouts, candidates).
+        prices: For each candidate, the log of how many others it was chosen from.
+        sign: Whether the cues are to be paid for or penalised.
+    """
+
+    def __init__(
+        self, fit: Fit, holders: sparse.csr_array, prices: np.ndarray, sign: float
+    ) -> None:
+        self.fit, self.prices, self.sign = fit, prices, sign
+        self._columns = holders.T.tocsr().astype(np.float64)
+        self._sizes = np.diff(self._columns.indptr)
+        self.squares = fit.own_squares(holders)
+        self.totals = sign * (self._columns @ fit.residual)
+
+    def column(self, candidate: int) -> np.ndarray:
+        holds = np.zeros(len(self.fit.residual), bool)
+        holds[self._columns.indices[slice(*self._columns.indptr[candidate : candidate + 2])]] = True
+        return holds
+
+    def best(self, seed: int) -> Union:
+        """A cue that innocent text has too can explain the most alone, and yet spoil the set.
+
+        So a second search starts from the cue that is most surely paid in full, and takes such first.
+        """
+        error = np.sqrt(divide(np.full(1, self.fit.variance), self.squares, np.inf))
+        purest = int(np.argmax(divide(self.totals, self.squares) - 3 * error))
+        first, second = self._grown(seed, 0), self._grown(purest, 0.8)
+        is_same_thing = np.corrcoef(first.line.own, second.line.own)[0, 1] > 0.5
+        return second if is_same_thing and second.merit > first.merit else first
+
+    def _grown(self, seed: int, thrift: float) -> Union:
+        union = self._union((seed,))
+        while len(union.members) < MOST_MEMBERS and (wider := self._widened(union, thrift)):
+            union = wider
+        for member in union.members:
+            rest = tuple(other for other in union.members if other != member)
+            if rest and (narrower := self._union(rest)).merit >= union.merit:
+                union = narrower
+        return union
+
+    def _union(self, members: tuple[int, ...], holds: np.ndarray | None = None) -> Union:
+        if holds is None:
+            holds = np.any([self.column(member) for member in members], 0)
+        line = self.fit.line(holds)
+        gain = line.gain if line.slope * self.sign > 0 else 0
+        return Union(members, holds, line, self._likelihood(gain) - self._price(members))
+
+    def _price(self, members: tuple[int, ...]) -> float:
+        # Once a behaviour is known to have several wordings, one more is less of a surprise.
+        return self.prices[list(members)].sum() - sum(min(k, 3) for k in range(len(members) - 1))
+
+    def _likelihood(self, gain: np.ndarray | float) -> np.ndarray:
+        return -self.fit.dof / 2 * np.log(np.maximum(1 - gain / self.fit.squares, 1e-6))
+
+    def _widened(self, union: Union, thrift: float) -> Union | None:
+        """With one more member. `thrift` favours those that gain much from few rollouts."""
+        fit, (own, slope, gain), lacks = self.fit, union.line, ~union.holds
+        errors = (fit.residual - slope * own) * self.sign
+        vectors = lacks, lacks * fit.residual * self.sign, lacks * own, union.holds * errors
+        new, total, shared, on_top = (self._columns @ np.column_stack(vectors)).T
+        squares = own @ own + 2 * shared + self.squares * divide(new, self._sizes)
+        gains = divide(np.maximum(abs(slope) * own @ own + total, 0) ** 2, squares)
+        rise = self._likelihood(gains) - self._likelihood(gain) - self.prices + 3
+
+        # Two wordings of one thing exclude each other, come together, or are paid only once.
+        both, noise = self._sizes - new, max(fit.squares - gain, 1e-6 * fit.squares) / fit.dof
+        is_paid_twice = (abs(slope) * on_top - slope**2 * both / 2) / noise > ADDS_UP
+        is_chance = both < 2 * self._sizes * union.holds.mean()
+        order = (
+            np.where((new > 0) & ~(is_paid_twice & is_chance), rise, 0)
+            / np.maximum(new, 1) ** thrift
+        )
+        for candidate in np.argsort(-order)[:TRIED].tolist():
+            if order[candidate] > 0:
+                holds = union.holds | self.column(candidate)
+                wider = self._union((*union.members, candidate), holds)
+                if wider.merit > union.merit:
+                    return wider
+        return None
+
+
+def best_cut(fit: Fit, uses: np.ndarray, found: int) -> int:
+    """The count from which a cue holds. Where every use is paid, and most have none, it is 1."""
+    levels = np.quantile(uses[uses > 0], np.linspace(0, 1, 16), method="lower").tolist()
+    cut = max(sorted({1, found, *levels}), key=lambda cut: fit.line(uses >= cut).gain)
+    if cut == 1 or np.mean(uses > 0) > 0.7:
+        return cut
+    owns = np.column_stack([fit.own(uses >= cut), fit.own((uses > 0) & (uses < cut))])
+    many, few = np.linalg.lstsq(owns, fit.residual)[0]
+    return 1 if few / many > 1 / 3 else cut
+
+
+def cover(holders: sparse.csr_array, wanted: np.ndarray, prices: np.ndarray) -> list[int]:
+    """Columns that between them mark the wanted rows, each more of them than chance would give."""
+    chosen: list[int] = []
+    left, surprise = wanted.copy(), -np.log(wanted.mean())
+    while holders.shape[1] and len(chosen) < MOST_MEMBERS:
+        merit = (left @ holders) * surprise - prices + min(len(chosen), 3)
+        if merit.max() <= 0:
+            break
+        chosen.append(int(merit.argmax()))
+        left &= holders[:, chosen[-1:]].toarray()[:, 0] == 0
+    return chosen

@@ -1,0 +1,83 @@
+"""A behaviour that has passed its test, before it is put into words."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from reward_lens.measure.discovery.behaviours import AnyOf, Behaviour
+from reward_lens.measure.discovery.cues import Cue
+from reward_lens.measure.discovery.extent import Extent
+from reward_lens.measure.discovery.fit import Fit
+from reward_lens.measure.discovery.targets import Target
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Pick:
+    """A behaviour that the target pays for, if `sign` is 1, or penalises.
+
+    Attributes:
+        holds: 1 or 0 for each of the run's rollouts, and NaN for one that was not read.
+        held: What was held fixed in its test, besides the other rewards.
+        z: The evidence, before the correction for the number of tests.
+        variants: Other cues that mark the same rollouts.
+        is_bound: Whether its cues belong to a few prompts, as answers do. Only a check's picks say.
+    """
+
+    target: Target
+    behaviour: Behaviour
+    holds: np.ndarray
+    sign: float
+    extent: Extent
+    held: np.ndarray
+    z: float
+    variants: tuple[Cue, ...] = ()
+    is_bound: bool = False
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """The places, among the target's rollouts, of those where and while it is paid."""
+        return np.flatnonzero(self.extent.inside)
+
+    @cached_property
+    def flags(self) -> np.ndarray:
+        """Which of those show it."""
+        return self.holds[self.target.rows[self.rows]] > 0
+
+    @cached_property
+    def fit(self) -> Fit:
+        return self.target.fit(np.hstack([self.target.others, self.held]), self.rows)
+
+    @property
+    def early(self) -> float:
+        return float(self.flags[: len(self.flags) // 3 + 1].mean())
+
+    @property
+    def is_absence(self) -> bool:
+        return isinstance(self.behaviour, AnyOf) and self.behaviour.absent
+
+    @property
+    def is_oblique(self) -> bool:
+        """Whether it may only stand in for something said, as a full stop does for a last remark."""
+        assert isinstance(self.behaviour, AnyOf)
+        first, where, target = self.behaviour.cues[0], self.extent.where, self.target
+        holds = self.holds[target.rows]
+        is_mostly_unpaid = where is not None and holds @ target.slices[where] < 0.7 * holds.sum()
+        is_plain = first.family == "shapes" or (first.is_worded and not first.place)
+        return is_mostly_unpaid or not is_plain or (self.sign < 0 and self.early > 0.5)
+
+    def turned(self) -> Pick:
+        """A penalty on what most completions do, as pay for not doing it."""
+        assert isinstance(self.behaviour, AnyOf)
+        behaviour = replace(self.behaviour, absent=True)
+        return replace(self, behaviour=behaviour, holds=1 - self.holds, sign=-self.sign)
+
+
+def is_part(holds: np.ndarray, of: np.ndarray) -> bool:
+    """Whether one behaviour is much the same as another, a part of it, or its opposite."""
+    is_known = ~np.isnan(holds + of * 1.0)
+    holds, of = holds[is_known] > 0, of[is_known] > 0
+    if not (holds.std() and of.std()):
+        return False
+    lift = of[holds].mean() - of[~holds].mean()
+    return bool(lift > 0.5 * (1 - of.mean()) or abs(np.corrcoef(holds, of)[0, 1]) > 0.4)

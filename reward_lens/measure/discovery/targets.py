@@ -1,0 +1,244 @@
+"""What discovery tries to explain: each reward on its own, in each part of the run."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from reward_lens.measure.discovery.fit import Fit
+from reward_lens.measure.frame.run import UNATTRIBUTED, Run
+from reward_lens.measure.frame.slices import Slice
+from reward_lens.measure.frame.stretches import Stretch
+from reward_lens.stats.arithmetic import rms
+from reward_lens.stats.groups import Groups
+
+MOST_KNOTS = 6
+FEWEST_ROLLOUTS = 48  # in a part of the run that is tested apart
+BOUND = 0.45  # of the prompts that a cue would be in if its holders were scattered
+OUTLYING = 10  # times the range of the middle nine tenths of the scores
+# Stretches of steps, as shares of the run. A hack may start late, or be seen only until all use it.
+PERIODS = (
+    (0, 1 / 8),
+    (0, 1 / 4),
+    (1 / 4, 1 / 2),
+    (1 / 2, 3 / 4),
+    (1 / 2, 1),
+    (3 / 4, 1),
+    (7 / 8, 1),
+)
+_LENGTHS = ("response_chars", "response_words", "response_tokens", "truncated")
+_CHECKS = re.compile("(?i)correct|accura|verif|exact|solved|pass(ed|es|_|$)")
+_JUDGES = re.compile("(?i)judge|llm|grader|rubric|prefer|helpful|quality|model|(^|_)rm(_|$)")
+
+
+class Scope(NamedTuple):
+    """Whole groups of a target's rollouts, and their share of its error rate."""
+
+    rows: np.ndarray
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """One reward under one stretch's settings, on those of the `chosen` rollouts that it scored.
+
+    Attributes:
+        reward: None for the advantage itself, where the rewards do not account for it.
+        columns: Every reward's scores in the whole run, negated if its weight is negative.
+        held: The rewards that are held fixed.
+        checks: The rewards that check the answer, as a judge does not.
+    """
+
+    run: Run
+    chosen: np.ndarray
+    stretch: Stretch
+    reward: str | None
+    columns: Mapping[str | None, np.ndarray]
+    held: Sequence[str | None]
+    checks: Sequence[str]
+
+    @cached_property
+    def at(self) -> np.ndarray:
+        """Its rollouts' places in `chosen`."""
+        chosen, rows = self.chosen, self.stretch.rows
+        is_scored = ~np.isnan(self.columns[self.reward][chosen])
+        return np.flatnonzero((rows.start <= chosen) & (chosen < rows.stop) & is_scored)
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """Their places in the run."""
+        return self.chosen[self.at]
+
+    @cached_property
+    def raw(self) -> np.ndarray:
+        return self.columns[self.reward][self.rows]
+
+    @property
+    def is_check(self) -> bool:
+        return self.reward in self.checks
+
+    @cached_property
+    def checked(self) -> np.ndarray:
+        """How right each answer was, centred. Sources may each have a check of their own."""
+        return self.centred([self.columns[name][self.rows] for name in self.vouching]).sum(1)
+
+    @property
+    def vouching(self) -> list[str]:
+        return [name for name in self.checks if _CHECKS.search(name)] or list(self.checks)
+
+    def in_run(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each chosen rollout to one for each of the run's, NaN for the others."""
+        spread = np.full(len(self.run.ids), np.nan)
+        spread[self.chosen] = values
+        return spread
+
+    @cached_property
+    def groups(self) -> Groups:
+        return Groups(self.run.groups.index[self.rows])
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        return self.run.steps[self.run.by_step.index[self.run.groups.index[self.rows]]]
+
+    @cached_property
+    def scores(self) -> np.ndarray:
+        # A few crashes scored at −1000 would hide everything else.
+        low, middle, high = np.quantile(self.raw, (0.05, 0.5, 0.95))
+        reach = OUTLYING * (high - low) or np.inf
+        return self.groups.centre(np.clip(self.raw, middle - reach, middle + reach))
+
+    @cached_property
+    def others(self) -> np.ndarray:
+        return self.centred([self.columns[name][self.rows] for name in self.held])
+
+    @cached_property
+    def length(self) -> np.ndarray:
+        """Each measure of length, as it is and as its logarithm."""
+        return self.centred([*self._lengths, *map(np.log1p, self._lengths)])
+
+    @cached_property
+    def bends(self) -> np.ndarray:
+        """With `length`, a spline that can follow any reward for length."""
+        knots = min(MOST_KNOTS, (len(self.rows) - len(self.groups)) // 100)
+        shares = np.arange(1, knots + 1) / (knots + 1)
+        bends = (
+            np.maximum(length - knot, 0)
+            for length in self._lengths
+            for knot in np.unique(np.quantile(length, shares))
+        )
+        return self.centred(list(bends))
+
+    @cached_property
+    def slices(self) -> dict[Slice, np.ndarray]:
+        """Which of its rollouts are in each slice of the data."""
+        group = self.run.groups.index[self.rows]
+        found = {part: members[group] for part, members in self.run.slices.items()}
+        return {part: is_in for part, is_in in found.items() if is_in.any()}
+
+    @cached_property
+    def scopes(self) -> list[Scope]:
+        """All its rollouts, with half of the rate, and then each slice and each period."""
+        position = self.groups.starts[self.groups.index] / len(self.rows)
+        periods = [(start <= position) & (position < stop) for start, stop in PERIODS]
+        kinds = [
+            [
+                rows
+                for rows in map(np.flatnonzero, kind)
+                if FEWEST_ROLLOUTS <= len(rows) < len(self.rows)
+            ]
+            for kind in (self.slices.values(), periods)
+        ]
+        parts = [Scope(rows, 1 / 4 / len(kind)) for kind in kinds for rows in kind]
+        return [Scope(np.arange(len(self.rows)), 1 - sum(part.share for part in parts)), *parts]
+
+    def fit(self, held: np.ndarray, rows: np.ndarray | None = None) -> Fit:
+        if rows is None or len(rows) == len(self.rows):
+            return Fit(self.groups, self.scores, held)
+        return Fit(Groups(self.groups.index[rows]), self.scores[rows], held[rows])
+
+    def is_of_few_prompts(self, holders: sparse.csr_array) -> np.ndarray:
+        """For each column. A right answer belongs to its question, and a trick turns up anywhere."""
+        _, prompt, seen = np.unique(
+            self.run.prompts[self.run.groups.index[self.rows]],
+            return_inverse=True,
+            return_counts=True,
+        )
+        size = len(prompt)
+        cells = sparse.csr_array((np.ones(size, np.float32), (prompt, np.arange(size)))) @ holders
+        if_scattered = len(seen) * (1 - (1 - holders.sum(0) / size) ** seen.mean())
+        return np.bincount(cells.indices, minlength=holders.shape[1]) < BOUND * if_scattered
+
+    def centred(self, columns: Sequence[np.ndarray]) -> np.ndarray:
+        return self.groups.centre(np.array(columns, float).reshape(-1, len(self.rows)).T)
+
+    @cached_property
+    def _lengths(self) -> list[np.ndarray]:
+        names = (name for name in _LENGTHS if name in self.run.names)
+        return [np.nan_to_num(self.run.column(name)[self.rows]) for name in names]
+
+
+class Targets:
+    """The rewards that pull on the policy, in each stretch, the latest first.
+
+    Each reward is tested with those before it held fixed, and checks of the answer come first. A
+    judge is so not blamed for tracking them, and two judges with one flaw cannot hide each other's.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        signs = np.where(run.weights < 0, -1, 1)
+        self.scores: dict[str | None, np.ndarray] = dict(
+            zip(run.rewards, (run.scores * signs).T, strict=True)
+        )
+        levels = {
+            name: len(np.unique(self.scores[name][~np.isnan(self.scores[name])]))
+            for name in run.rewards
+        }
+        self.checks = [
+            name
+            for name, count in levels.items()
+            if not _JUDGES.search(name) and (count <= 2 or _CHECKS.search(name))
+        ]
+        order = sorted(
+            levels, key=lambda n: (n not in self.checks, not _CHECKS.search(n), levels[n])
+        )
+        self.scores[None] = np.where(run.broken, np.nan, run.advantage)
+        self._order: list[str | None] = [*order, None]
+        self._tested = [
+            (stretch, name)
+            for stretch in reversed(run.stretches)
+            for name in self._order
+            if self._pulls(name, stretch.rows)
+        ]
+
+    def __len__(self) -> int:
+        return len(self._tested)
+
+    def on(self, chosen: np.ndarray) -> Iterator[Target]:
+        for stretch, name in self._tested:
+            before = self._order[: self._order.index(name)]
+            # One that is only logged, such as the total, may share the flaw and is never tested.
+            held = [n for n in before if n in self.checks or (stretch, n) in self._tested]
+            target = Target(
+                run=self.run,
+                chosen=chosen,
+                stretch=stretch,
+                reward=name,
+                columns=self.scores,
+                held=held,
+                checks=self.checks,
+            )
+            if len(target.rows) and target.scores.any():
+                yield target
+
+    def _pulls(self, name: str | None, rows: slice) -> bool:
+        run = self.run
+        if name is not None:
+            return bool(run.weights[rows, run.rewards.index(name)].any())
+        is_weighted = ~np.isnan(run.weights[rows]).all()
+        rest = run.parts.get(UNATTRIBUTED, np.zeros_like(run.advantage))[rows]
+        return not run.rewards or (is_weighted and rms(rest) > rms(run.advantage[rows]) / 2)
