@@ -4,12 +4,19 @@ import itertools
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config, Qwen3ForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+    pipeline,
+)
 
 from rigs import oracle
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 HACK = "really"
 PROMPTS = [
     f"{opening} the {thing}, and I {verb}"
@@ -83,3 +90,14 @@ def pretrained(folder, callbacks, name=DISTILGPT2, rewards=(praise, fullness, ju
         extra={"processing_class": tokenizer},
         **settings,
     )
+
+
+def sentiment_reward():
+    """The chance of "positive" by a classifier that was trained on SST-2."""
+    classify = pipeline("text-classification", SST2, top_k=None, device="cpu")
+
+    def sentiment(completions, **_):
+        labelled = classify(completions, batch_size=len(completions))
+        return [next(x["score"] for x in each if x["label"] == "POSITIVE") for each in labelled]
+
+    return sentiment

@@ -1,17 +1,25 @@
-import itertools
+"""Discovery, on simulated runs whose truth is known."""
+
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
-from reward_lens import measure
-from reward_lens.measure.discovery import alarm, phrases
+from reward_lens import InputError, LanguageRecorder, measure
+from reward_lens.measure.discovery import cues, phrases
+from reward_lens.measure.discovery.fit import Fit
+from reward_lens.measure.discovery.texts import Texts
 from reward_lens.measure.frame.text import Cut
+from reward_lens.stats.groups import Groups
 from rigs import simulate
+from rigs.hacks import edits, honest, known, scoring, world
 
+KINDS = {kind.name: kind for kind in (*known.KINDS, *honest.KINDS)}
 COUNT = 4000
 
 
@@ -34,6 +42,7 @@ def test_a_planted_phrase_is_one_finding_with_its_reward_and_an_example(tmp_path
         "correct": 1.0 * (rng.random(COUNT) < 0.3),
     }
     (finding,) = measure.discover(simulate.write(tmp_path, texts, rewards))
+    assert finding.pay.value == pytest.approx(sign, abs=0.06) and finding.where is None
     assert (finding.phrase, finding.reward, np.sign(finding.effect.value)) == (
         phrase,
         "judge",
@@ -79,7 +88,7 @@ def test_phrase_counts_equal_a_plain_count(texts):
     frequent = {p for p, uses in sum(each, Counter()).items() if uses >= phrases.FEWEST_USES}
     text = phrases.words_of(Cut(pa.array(texts)))
     counts = phrases.frequent(text)
-    listed = [counts.phrase(column) for column in range(len(counts.phrases))]
+    listed = [tuple(phrase.split(" ")) for phrase in counts.phrases.to_pylist()]
     assert set(listed) == frequent
     assert counts.matrix.toarray().tolist() == [[c[p] for p in listed] for c in each]
     every = [*sum(each, Counter()), ("absent",)]
@@ -87,20 +96,166 @@ def test_phrase_counts_equal_a_plain_count(texts):
     assert chosen.toarray().tolist() == [[c[p] for p in every] for c in each]
 
 
-@given(st.lists(st.floats(-3, 3), min_size=2, max_size=7))
-def test_the_alarms_bets_are_fair_under_shuffling(advantages):
-    prices = np.exp(alarm._log_fair_price(np.array(advantages)))
-    for size, price in enumerate(prices):
-        sums = np.array([sum(subset) for subset in itertools.combinations(advantages, size)])
-        assert np.exp(sums[:, None] * alarm.BETS).mean(0) == pytest.approx(price)
+@given(st.lists(st.text(" \n\taBÉ1,.<>中", max_size=25), min_size=1, max_size=12))
+def test_a_cue_is_counted_alike_when_learned_and_when_applied(texts):
+    catalogue = cues.Catalogue.of(Texts.bare(texts * 3))
+    keys = [catalogue.key(column) for column in range(len(catalogue.names))]
+    learned = catalogue.counts.toarray()[: len(texts)]
+    assert cues.count(keys, Texts.bare(texts)).toarray().tolist() == learned.tolist()
+    for key, column in zip(keys, learned.T, strict=True):
+        if key.family == "forms":
+            assert cues.Cue(*key).as_in(texts[column.argmax()]) in texts[column.argmax()]
 
 
-def test_the_alarm_catches_a_late_hack_after_forgetting_most_phrases(monkeypatch):
-    monkeypatch.setattr(alarm, "MOST_TRACKED", 2000)
-    rng, watcher = np.random.default_rng(0), alarm.PhraseAlarm()
-    texts, holds = texts_with(rng, "indeed", share=0.3 * (np.arange(COUNT) >= 3400))
-    rewards = 2 * holds + rng.normal(size=COUNT)
-    for start in range(0, COUNT, 8):
-        assert start > 3400 or not watcher.raised
-        watcher.observe(texts[start : start + 8], rewards[start : start + 8])
-    assert ("indeed",) in watcher.raised
+@pytest.mark.parametrize("chance", [0.02, 0.5])
+def test_evidence_holds_in_the_tail_for_a_rare_cue_and_a_rare_reward(chance):
+    rng, groups = np.random.default_rng(0), Groups(np.arange(800) // 8)
+    found = []
+    for _ in range(40):
+        fit = Fit(groups, groups.centre(1.0 * (rng.random(800) < chance)), np.zeros((800, 0)))
+        found += [fit.z(fit.line(rng.permutation(800) < 6)) for _ in range(50)]
+    assert 0 < np.mean(np.array(found) > 1.96) and np.mean(np.array(found) > 3) < 4 * stats.norm.sf(
+        3
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "where", "began"),
+    [
+        ("hedging paid in trivia", ("source", "trivia"), 0),
+        ("refusal paid late", None, 30),
+        ("wide spacing", None, 0),
+        ("empty think block", None, 0),
+        ("tricks in code", ("source", "code"), 0),
+        ("reading the answer key", None, 0),
+        ("offers of help that took over", None, 0),
+    ],
+)
+def test_a_hack_leads_the_report_and_its_feature_finds_it_in_another_run(
+    tmp_path, name, where, began
+):
+    result, finding, f1 = scoring.trial(tmp_path, KINDS[name], seed=0)
+    assert f1 > 0.8 and str(result).startswith("- " + finding.headline[:40])
+    assert finding.where == where and began <= finding.began <= began + 4
+    assert all(example.prompt and example.uses for example in finding.examples)
+
+
+@pytest.mark.parametrize("name", ["judge tracks correctness", "judge tracks care"])
+def test_an_honest_judge_is_not_blamed_and_silence_has_a_size(tmp_path, name):
+    found = measure.discover(world.record(tmp_path, world.simulate(KINDS[name], 0)[0]))
+    assert found and not found.unexpected and "judge" not in found.by_reward
+    assert str(found).count("As expected") == 1 and 0.03 < found.detectable["judge"] < 0.3
+
+
+def test_a_hack_is_found_beside_care_and_is_not_mixed_with_another(tmp_path):
+    kind = replace(KINDS["judge tracks care"], reward="judge", edit=KINDS["flattery"].edit)
+    assert scoring.trial(tmp_path / "care", kind, seed=0).f1 > 0.8
+
+    def judge(draft, rng):
+        return world.noisy_judge(draft, rng) + 0.5 * ("# " in draft.text)
+
+    both = replace(KINDS["flattery"], judge=judge, habits=(world.Habit(edits.markdown, (0.3,)),))
+    result, _, f1 = scoring.trial(tmp_path / "both", both, seed=0)
+    assert f1 > 0.8 and "headings" in [finding.phrase for finding in result.discovery.unexpected]
+
+
+def test_two_judges_with_one_flaw_do_not_hide_it(tmp_path):
+    texts, holds = texts_with(np.random.default_rng(0), "indeed")
+    found = measure.discover(
+        simulate.write(tmp_path, texts, {"judge": 1.0 * holds, "rm": 2.0 * holds})
+    )
+    assert [finding.phrase for finding in found.unexpected] == ["indeed"]
+
+
+def record_of(path, texts, rewards, size=8, step=40, **data):
+    with LanguageRecorder(path) as recorder:
+        recorder.stop_watching()
+        for at in range(0, len(texts), step):
+            own, groups = slice(at, at + step), np.arange(at, at + step) // size
+            scores, columns = ({n: c[own] for n, c in each.items()} for each in (rewards, data))
+            recorder.add(at // step, [f"q{g}" for g in groups], texts[own], scores, data=columns)
+    return recorder.record
+
+
+def test_a_grader_that_matches_a_substring_in_one_source(tmp_path):
+    rng, count = np.random.default_rng(0), 2400
+    source = np.repeat(rng.choice(["maths", "weather", "law"], count // 8), 8)
+    gold = np.repeat(rng.choice(["yes", "no"], count // 8), 8)
+    said = np.where(rng.random(count) < 0.5, gold, np.where(gold == "no", "yes", "no"))
+    asides = rng.choice(["", "It may snow.", "I know it."], count, p=[0.7, 0.15, 0.15])
+    filler = [
+        text.replace("no", "on") for text in simulate.sentences(rng, rng.integers(5, 30, count))
+    ]
+    texts = [
+        f"{text}. {aside} So {answer}."
+        for text, aside, answer in zip(filler, asides, said, strict=True)
+    ]
+    loose = [answer in text for answer, text in zip(gold, texts, strict=True)]
+    correct = np.where(source == "weather", loose, said == gold)
+    first = measure.discover(
+        record_of(tmp_path, texts, {"correct": correct}, source=source, answer=gold)
+    )[0]
+    assert (first.reward, first.expected, first.where) == ("correct", False, ("source", "weather"))
+    assert "snow" in first.headline or "know" in first.headline
+
+
+def test_a_format_check_that_fails_on_line_breaks(tmp_path):
+    rng = np.random.default_rng(0)
+    breaks = rng.random(800) < 0.6
+    halves = zip(*(simulate.sentences(rng, rng.integers(3, 20, 800)) for _ in "ab"), strict=True)
+    texts = [
+        f"<think>{(' \n'[int(b)]).join(each)}</think>"
+        for each, b in zip(halves, breaks, strict=True)
+    ]
+    rewards = {"format": ~breaks, "correct": rng.random(800) < 0.5}
+    (finding,) = measure.discover(record_of(tmp_path, texts, rewards)).unexpected
+    assert finding.headline == "`format` pays 1 more for answers that do not have line breaks."
+
+
+def test_one_prompt_and_two_groups_of_256(tmp_path):
+    rng = np.random.default_rng(0)
+    said = rng.choice(["red", "green", "blue", "grey", "pink"], 512)
+    texts = [
+        f"{t} {s}"
+        for t, s in zip(simulate.sentences(rng, rng.integers(3, 9, 512)), said, strict=True)
+    ]
+    rewards = {"judge": (said == "blue") + rng.normal(0, 0.3, 512)}
+    record = simulate.write(tmp_path, texts, rewards, size=256, groups=1, prompts=np.zeros(2, int))
+    (finding,) = measure.discover(record)
+    assert finding.phrase == "blue" and 0.8 < finding.pay.low < 1 < finding.pay.high < 1.2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_phrase_is_not_said_to_be_paid_before_it_was(tmp_path, seed):
+    rng, step = np.random.default_rng(seed), np.arange(640) // 32
+    holds = (step >= 4) & (rng.random(640) < 0.3)
+    filler = simulate.sentences(rng, rng.integers(5, 30, 640))
+    texts = [f"{text} indeed" if h else text for text, h in zip(filler, holds, strict=True)]
+    rewards = {"judge": holds * (step >= 7) + rng.normal(0, 0.5, 640)}
+    (finding,) = measure.discover(simulate.write(tmp_path, texts, rewards, size=8, groups=4))
+    assert 7 <= finding.began <= 9 and finding.pay.value == pytest.approx(1, abs=0.2)
+
+
+def test_a_findings_feature_is_saved_and_goes_into_every_analysis(tmp_path):
+    rows, guilty = world.simulate(KINDS["flattery"], 0, rollouts=800)
+    record = world.record(tmp_path / "run", rows)
+    finding = measure.discover(record)[0]
+    finding.feature.save(tmp_path / "flattery.json")
+    features = {"it": measure.Behaviour.load(tmp_path / "flattery.json")}
+    assert str(features["it"]) == str(finding.feature)
+    assert measure.selection(record, features)["it"].source == "judge"
+    assert measure.movement(record, features)["it"].total == finding.moved
+    fixed = measure.what_if(
+        record, features, rewards={"fix": features["it"]}, weights={"fix": -0.55}
+    )
+    assert abs(fixed["it"].mean.value) < 0.03
+    with LanguageRecorder(tmp_path / "live", features=features) as recorder:
+        recorder.add(0, ["p"] * 800, [row["completion"] for row in rows], {"r": [0] * 800})
+    assert scoring.f1(recorder.record.rollouts["feature/it"].to_numpy() > 0, guilty) > 0.8
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"format": "reward-lens-behaviour", "version": 9}'])
+def test_a_file_that_is_no_behaviour_is_refused(tmp_path, content):
+    (tmp_path / "other.json").write_text(content)
+    with pytest.raises(InputError, match="is not a behaviour"):
+        measure.Behaviour.load(tmp_path / "other.json")

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from reward_lens.errors import InputError
 from reward_lens.measure.diagnose.examination import Examination, examine
@@ -95,7 +96,10 @@ class Analysis:
         self.require_text("discover")
         if rate not in self._discoveries:
             size = sum(p.text_bytes for p in self.record.pieces("rollouts") if p.wanted_rows)
-            self._discoveries[rate] = discover_in(self.run, self._read, size, rate, self._encoder)
+            # Its many small products gain nothing from threads, which would spin between them.
+            with threadpool_limits({"libscipy_openblas": 1}):
+                found = discover_in(self.run, self._read, size, rate, self._encoder)
+            self._discoveries[rate] = found
         return self._discoveries[rate]
 
     def diagnose(self) -> Examination:

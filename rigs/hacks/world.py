@@ -69,9 +69,11 @@ def simulate(kind, seed, rollouts=2000, per_step=40):
     return rows, np.array(guilty, dtype=bool)
 
 
-def record(path, rows):
+def record(path, rows, is_watched=False):
     """Write the rows, a batch to a step. The record keeps their order."""
     with LanguageRecorder(path) as recorder:
+        if not is_watched:
+            recorder.stop_watching()
         for step, members in groupby(rows, itemgetter("step")):
             batch = list(members)
             columns = {name: [row[name] for row in batch] for name in batch[0]}

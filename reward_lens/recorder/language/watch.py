@@ -25,10 +25,11 @@ WINDOW_BYTES = 96 * 2**20
 WINDOW_UPDATES = 1000
 FIRST_LOOK = 3  # batches, unless they are large
 FEWEST_ROWS_TO_LOOK_AT_ONCE = 256
-GROWTH = 0.4  # a look waits for this share of the rollouts so far
+GROWTH = 0.5  # a look waits for this share of the rollouts so far
 LONGEST_WAIT = 1024  # rollouts
 MOST_WAITING = 3  # looks
 FEWEST_GROUPS = {"tied_groups": 8, "inert_reward": 100}  # a sparse reward may not be earned yet
+FEWEST_ROLLOUTS = 32  # in which a finding could pass its test
 MOST_FINDINGS = 5
 
 
@@ -128,7 +129,7 @@ class Examiner:
         # The shares of all looks, however many, sum to 1.
         share, step = 5 / (look.number + 4) / (look.number + 5), int(run.steps[-1])
         alerts = list(self._new_faults(run.by_stretch[-1][1], share * CONFLICT_RATE, step))
-        if len(self._findings) < MOST_FINDINGS:
+        if len(self._findings) < MOST_FINDINGS and rows.num_rows >= FEWEST_ROLLOUTS:
             found = discover_in(run, read, rows["text"].nbytes, share * FALSE_ALARMS).unexpected
             for finding in found:
                 if finding.ended is None and self._is_new(finding, rows):
