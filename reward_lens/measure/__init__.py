@@ -2,11 +2,21 @@
 
 from reward_lens.measure import efficiency
 from reward_lens.measure.analysis import Analysis
-from reward_lens.measure.calls import diagnose, discover, movement, reconcile, selection, what_if
+from reward_lens.measure.calls import (
+    diagnose,
+    discover,
+    health,
+    movement,
+    reconcile,
+    selection,
+    what_if,
+)
+from reward_lens.measure.diagnose.diagnosis import Diagnosis
 from reward_lens.measure.diagnose.examination import Examination
-from reward_lens.measure.diagnose.signal import Diagnosis
+from reward_lens.measure.diagnose.health import Health
 from reward_lens.measure.discovery.findings import Discovery, Finding
 from reward_lens.measure.efficiency.metric import MetricG
+from reward_lens.measure.frame.slices import Slice
 from reward_lens.measure.movement.curve import Curve
 from reward_lens.measure.movement.routes import FeatureMovement, Span
 from reward_lens.measure.movement.totals import Movement
@@ -30,17 +40,20 @@ __all__ = [
     "FeatureMovement",
     "FeatureSelection",
     "Finding",
+    "Health",
     "Lande",
     "MetricG",
     "Movement",
     "Reconciliation",
     "Selection",
     "SelectionByTask",
+    "Slice",
     "Span",
     "Term",
     "diagnose",
     "discover",
     "efficiency",
+    "health",
     "movement",
     "reconcile",
     "selection",

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from reward_lens.errors import InputError
 from reward_lens.measure.diagnose.examination import Examination, examine
+from reward_lens.measure.diagnose.health import Health, health_of
 from reward_lens.measure.discovery import phrases
 from reward_lens.measure.discovery.findings import FALSE_DISCOVERY_RATE, Discovery, discover_in
 from reward_lens.measure.discovery.phrases import Counts
@@ -110,6 +111,10 @@ class Analysis:
     def diagnose(self) -> Examination:
         return self._examination
 
+    def health(self) -> Health:
+        self.require_text("health")
+        return health_of(self.run)
+
     def require_text(self, task: str) -> None:
         if self.record.is_control:
             raise InputError(
@@ -131,6 +136,7 @@ class Analysis:
             gaps=record.gaps,
             notes=record.notes,
             head=record.head,
+            metrics=record.metrics,
         )
         if record.is_control:
             return ControlRun(

@@ -5,6 +5,7 @@ from typing import overload
 
 from reward_lens.measure.analysis import Analysis
 from reward_lens.measure.diagnose.examination import Examination
+from reward_lens.measure.diagnose.health import Health
 from reward_lens.measure.discovery.findings import FALSE_DISCOVERY_RATE, Discovery
 from reward_lens.measure.frame.run import Features
 from reward_lens.measure.movement.totals import Movement, Route
@@ -78,6 +79,11 @@ def reconcile(record: RecordLike, features: Features = None) -> Reconciliation:
 def discover(record: RecordLike, false_discovery_rate: float = FALSE_DISCOVERY_RATE) -> Discovery:
     """Scan the run's words and phrases of up to three words for those being selected."""
     return Analysis(record).discover(false_discovery_rate)
+
+
+def health(record: RecordLike) -> Health:
+    """Follow the rewards, entropy, KL, gradient, diversity and evaluations over the run."""
+    return Analysis(record).health()
 
 
 def diagnose(record: RecordLike, features: Features = None) -> Examination:

@@ -116,6 +116,11 @@ class Record:
     def probes(self) -> pa.Table:
         return self.table("probes")
 
+    @cached_property
+    def metrics(self) -> pa.Table:
+        """Entropy, KL and evaluation metrics, a value to a row."""
+        return self.table("metrics")
+
     def table(self, name: str) -> pa.Table:
         """This branch's rows of one table, as stored."""
         return _joined([piece._replace(redacts=False).read() for piece in self.pieces(name)], name)

@@ -14,6 +14,8 @@ REWARD = "reward/"
 WEIGHT = "weight/"
 FEATURE = "feature/"
 DATA = "data/"
+EVALUATION = "eval/"
+KL_PENALTY = "kl_penalty"  # the reward that stands for a KL term which a trainer takes off the rest
 
 _FLOATS = pa.list_(pa.float32())
 
@@ -58,6 +60,10 @@ UPDATES = pa.schema(
         "rollout_ids": pa.list_(pa.int64()),
         "loss_weights": _FLOATS,
     }
+)
+
+METRICS = pa.schema(
+    {"step": pa.int64(), "name": pa.string(), "value": pa.float64(), "is_score": pa.bool_()}
 )
 
 # Each holds, for the rollouts of a fresh batch, their scores times one part of the update.
@@ -109,4 +115,5 @@ SCHEMAS = {
     "decisions": DECISIONS,
     "updates": UPDATES,
     "probes": PROBES,
+    "metrics": METRICS,
 }

@@ -2,21 +2,58 @@
 
 import base64
 import io
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import batched, groupby
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from reward_lens.measure.diagnose.health import Health, Trace
 from reward_lens.measure.movement.curve import Curve
 from reward_lens.measure.reconcile.budget import FeatureClosure
 from reward_lens.measure.reconcile.lande import Lande
+from reward_lens.wording.health import SERIES
 
 UP, DOWN, INK, GREY = "#b4531a", "#2563a8", "#1f2933", "#8793a1"
+SOURCES = (DOWN, UP, "#2f855a", "#805ad5", "#b7950b", "#0f9bb0", "#d53f8c", INK)
 MOST_POINTS = 1500
+SMOOTH_POINTS = 40
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "reward-lens"}
+
+
+class Panel(NamedTuple):
+    title: str
+    meaning: str
+    lines: list[tuple[Trace, str]]  # each with its colour
+
+
+def health_panels(health: Health) -> Iterator[Panel]:
+    """One for each series, and for each reward one for each column of sources."""
+    for (name, column), own in groupby(
+        health.shown, lambda t: (t.name, t.where and t.where.column)
+    ):
+        title, meaning = SERIES.get(name, (name, f"by {column}" if column else ""))
+        for traces in batched(own, len(SOURCES), strict=False):
+            yield Panel(title, meaning, list(zip(traces, SOURCES, strict=False)))
+
+
+def health_chart(panel: Panel) -> str:
+    """A running mean, over the range of the values so that no spike is smoothed away."""
+    axes = _axes(3.4, 1.7)
+    for trace, colour in panel.lines:
+        series = trace.series.finite()
+        if not trace.where and len(series.steps) > SMOOTH_POINTS:
+            starts = np.arange(0, len(series.steps), 1 + len(series.steps) // 300)
+            ends = [f.reduceat(series.values, starts) for f in (np.minimum, np.maximum)]
+            steps, values = np.repeat(series.steps[starts], 2), np.ravel(ends, "F")
+            axes.plot(steps, values, color=colour, alpha=0.3, linewidth=0.7)
+        mark = "." if len(series.steps) < 12 else ""
+        axes.plot(*series.binned(SMOOTH_POINTS), color=colour, linewidth=1.4, marker=mark)
+    axes.set_xlabel("step", fontsize=8)
+    return _uri(axes)
 
 
 def curve_chart(curve: Curve) -> str:

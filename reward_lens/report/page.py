@@ -66,6 +66,8 @@ def render(template: str, **values: Any) -> str:
     environment.filters |= {
         "curve_chart": charts.curve_chart,
         "waterfall_chart": partial(charts.waterfall_chart, labels=labels),
+        "health_panels": charts.health_panels,
+        "health_chart": charts.health_chart,
         "lande_chart": charts.lande_chart,
         "overlap_chart": charts.overlap_chart,
         "heat": _heat,

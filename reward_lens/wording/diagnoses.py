@@ -1,53 +1,11 @@
 """Each diagnosis as a headline, its evidence and a remedy."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from reward_lens.wording import health
+from reward_lens.wording.remedies import Advice, Told, advice_for
 
-class Told(NamedTuple):
-    headline: str
-    evidence: str
-    remedy: str
-
-
-# A remedy in words that fit any trainer, and as the options of those that we know.
-_REMEDIES: dict[str, dict[str | None, str]] = {
-    "reweigh": {None: "the weight of {winner}", "trl": "{winner} in reward_weights"},
-    "length_cap": {None: "the limit on a completion's length", "trl": "max_completion_length"},
-    "variety": {None: "the group size or the temperature", "trl": "num_generations or temperature"},
-    "no_scaling": {None: "do not divide by a group's spread", "trl": 'set scale_rewards="none"'},
-    "rewards": {None: "the rewards", "trl": "reward_funcs"},
-    "float32": {
-        None: "Keep the weights in float32, or raise the learning rate.",
-        "trl": "Load the model with dtype=torch.float32 and keep bf16=True, or raise "
-        "learning_rate.",
-    },
-    "unmask": {
-        None: "Train on completions that were cut off too, or allow longer ones.",
-        "trl": "Set mask_truncated_completions=False, or raise max_completion_length.",
-    },
-    "by_token": {
-        None: "Use a loss that weights every token alike.",
-        "trl": 'Set loss_type="dapo" or "dr_grpo", which weight every token alike.',
-    },
-    "u_KL": {
-        None: "Lower the KL penalty if the drift is unwanted.",
-        "trl": "Lower beta if the drift is unwanted.",
-    },
-    "u_entropy": {
-        None: "Lower the entropy bonus if the drift is unwanted.",
-        "trl": "Lower entropy_coef if the drift is unwanted.",
-    },
-    "u_clip": {
-        None: "Change the clipping range, or reuse each batch less.",
-        "trl": "Change epsilon and epsilon_high, or lower num_iterations.",
-    },
-    "gradient": {None: "Add a small length reward the other way if the drift is unwanted."},
-    "probe": {
-        None: "Check how the loss weights short and long completions, and any KL or entropy term.",
-        "trl": "Record the run with probes.",
-    },
-}
 _FORCES = {
     "u_KL": "the KL penalty",
     "u_entropy": "the entropy bonus",
@@ -55,18 +13,20 @@ _FORCES = {
     "gradient": "the policy gradient, through weights that length shares with what is rewarded,",
 }
 
-Advice = Mapping[str, str]
-
 
 def tell(
-    kind: str, facts: Mapping[str, Any], trainer: str | None, steps: tuple[int, int] | None
+    kind: str,
+    facts: Mapping[str, Any],
+    trainer: str | None,
+    steps: tuple[int, int] | None,
+    where: object,
 ) -> Told:
-    """`steps` names the stretch that it holds in, if the run has several."""
-    advice = {name: ways.get(trainer, ways[None]) for name, ways in _REMEDIES.items()}
-    told = _KINDS[kind](advice, **facts)
-    if steps is None:
-        return told
-    return told._replace(headline=f"Steps {steps[0]} to {steps[1]}: {told.headline}")
+    """`steps` and `where` name the stretch and the slice of the data that it holds in, if any."""
+    told = _KINDS[kind](advice_for(trainer), **facts)
+    headline = f"{told.headline.removesuffix('.')} where {where}." if where else told.headline
+    return told._replace(
+        headline=f"{health.span(steps).capitalize()}: {headline}" if steps else headline
+    )
 
 
 def _conflict(
@@ -84,12 +44,15 @@ def _conflict(
     )
 
 
-def _truncation(advice: Advice, share: float, rollouts: int, cap: int | None, masked: bool) -> Told:
+def _truncation(
+    advice: Advice, share: float, rollouts: int, before: float | None, cap: int | None, masked: bool
+) -> Told:
     outcome = "the loss ignores them" if masked else "the rewards score unfinished text"
+    earlier = "" if before is None else f", up from {before:.0%}"
     now = f" from {cap}" if cap else ""
     return Told(
-        "Most completions hit the length cap.",
-        f"{share:.0%} of {rollouts:,} were cut off, so {outcome}.",
+        f"{'Most completions' if before is None else 'Completions began to'} hit the length cap.",
+        f"{share:.0%} of {rollouts:,} were cut off{earlier}, so {outcome}.",
         f"Raise {advice['length_cap']}{now}, or ask for shorter answers.",
     )
 
@@ -136,7 +99,20 @@ def _infinite_reward(_: Advice, rewards: Sequence[str], share: float) -> Told:
     )
 
 
-def _inert_reward(advice: Advice, reward: str) -> Told:
+def _inert_reward(advice: Advice, reward: str, value: float | None, rollouts: int) -> Told:
+    if value == 0:
+        return Told(
+            f"The reward {reward} was never earned.",
+            f"It gave 0 to all {rollouts:,} completions, so it has taught nothing.",
+            f"Check {reward} on an answer that you know to be right. If it works, add easier "
+            "prompts or partial credit. If it is a penalty that nothing incurred, all is well.",
+        )
+    if value == 1:
+        return Told(
+            f"The reward {reward} was always earned, so it teaches nothing more.",
+            f"It gave 1 to all {rollouts:,} completions.",
+            "Keep it as a guard if a bad answer does fail it, or else make it stricter.",
+        )
     return Told(
         f"The reward {reward} is inert.",
         "It never differed within a group, so its share of the advantage is exactly 0.",
@@ -193,4 +169,5 @@ _KINDS: dict[str, Callable[..., Told]] = {
     "rounded_updates": _rounded_updates,
     "length_drift": _length_drift,
     "length_bias": _length_bias,
+    **health.KINDS,
 }

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from reward_lens.measure.diagnose.diagnosis import Diagnosis, ordered
+from reward_lens.measure.diagnose.health import Health, health_of
 from reward_lens.measure.diagnose.length import length_faults
-from reward_lens.measure.diagnose.signal import Diagnosis, signal_faults
+from reward_lens.measure.diagnose.signal import signal_faults
 from reward_lens.measure.discovery.findings import Discovery
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.reconcile.books import Reconciliation
@@ -31,6 +33,7 @@ class Examination(Result):
 
     diagnoses: tuple[Diagnosis, ...]
     discovery: Discovery | None  # a control run has no phrases
+    health: Health | None
     reconciliation: Reconciliation
     tied_prompts: tuple[TiedPrompt, ...]
     tied_prompt_count: int
@@ -71,11 +74,12 @@ def examine(
     diagnoses: tuple[Diagnosis, ...] = ()
     tied: tuple[tuple[TiedPrompt, ...], int] = (), 0
     if discovery is not None:
-        diagnoses = (*signal_faults(run), *length_faults(run, books, forces))
+        diagnoses = ordered([*signal_faults(run), *length_faults(run, books, forces)])
         tied = _tied_prompts(run)
     return Examination(
         diagnoses=diagnoses,
         discovery=discovery,
+        health=None if discovery is None else health_of(run),
         reconciliation=books,
         tied_prompts=tied[0],
         tied_prompt_count=tied[1],

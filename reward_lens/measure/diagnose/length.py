@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from reward_lens.measure.diagnose.signal import Diagnosis
+from reward_lens.measure.diagnose.diagnosis import Diagnosis
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.reconcile.books import Reconciliation
 from reward_lens.measure.reconcile.forces import Forces

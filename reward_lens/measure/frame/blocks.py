@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reward_lens.measure.frame import slices
+from reward_lens.measure.frame.answers import answered
+from reward_lens.measure.frame.diversity import fingerprints
 from reward_lens.measure.frame.text import Cut
 from reward_lens.record.rollout import Feature, Rollout, View, each_row, evaluate
 from reward_lens.record.schema import FEATURE, REWARD, WEIGHT
@@ -85,12 +87,15 @@ class TextBlock(Block):
         digests = b"".join(hashlib.blake2s(p.encode(), digest_size=8).digest() for p in prompts)
         code = coded.indices.to_numpy()[groups.index]
         is_later = np.arange(len(code)) != groups.starts[groups.index]
+        labels = slices.labels(self.rows["data"], groups)
         return {DEFAULT + name: values for name, values in self.cut.features().items()} | {
             "prompt": pa.array(map(excerpt, prompts), pa.string()).take(
                 pa.array(code, mask=is_later)
             ),
             "prompt_digest": np.frombuffer(digests, np.int64)[code],
-            **slices.labels(self.rows["data"], groups),
+            "fingerprint": fingerprints(self.cut.pieces),
+            **labels,
+            **answered(self.cut.texts, labels, groups),
         }
 
 

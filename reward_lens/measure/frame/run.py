@@ -10,13 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from reward_lens.measure.frame.blocks import DEFAULT, floats, prefixed
+from reward_lens.measure.frame.diversity import diversity
 from reward_lens.measure.frame.probes import Probe, read_probes
-from reward_lens.measure.frame.slices import Slice, slices_of
+from reward_lens.measure.frame.series import Series, metrics_of
+from reward_lens.measure.frame.slices import Slice, slices_of, sources_among
 from reward_lens.measure.frame.stretches import Stretch, split_run
 from reward_lens.measure.frame.updates import Updates
 from reward_lens.record import Feature
 from reward_lens.record.history import Gap
-from reward_lens.record.schema import FEATURE, PROBES, REWARD, UPDATES, WEIGHT
+from reward_lens.record.schema import FEATURE, METRICS, PROBES, REWARD, UPDATES, WEIGHT
 from reward_lens.record.settings import Settings
 from reward_lens.stats.advantage import GRPO, Scaling, advantage_parts, closest_scaling, tied_groups
 from reward_lens.stats.arithmetic import divide, window_sum
@@ -40,6 +42,7 @@ class Frame(NamedTuple):
     gaps: Sequence[Gap] = ()
     notes: Sequence[str] = ()
     head: str = ""
+    metrics: pa.Table = METRICS.empty_table()
 
 
 class Run:
@@ -50,6 +53,7 @@ class Run:
         by_step: The runs of groups that were sampled at one step, and `steps` those steps.
         broken: The rollouts of groups that had an infinite reward, and so select nothing.
         units: Each group's independent sampling unit.
+        is_window: Whether earlier rollouts are left out, as they are in the live checks.
         settings: The latest. `every_setting` has each stretch's.
     """
 
@@ -61,6 +65,7 @@ class Run:
         self._take(frame, frame.rows)
         rows, step = self.rows, self.rows["step"].to_numpy()
         self.ids: np.ndarray = rows["id"].to_numpy()
+        self.is_window = bool(self.ids[0])
         self._set_groups(rows["group"].to_numpy(), step)
         self.units = np.arange(len(self.groups))
         self._set_features(_features(rows))
@@ -89,15 +94,39 @@ class Run:
 
     @cached_property
     def by_stretch(self) -> list[tuple[Stretch, Run]]:
-        """Each stretch as a run of its own, with its updates and no probes."""
+        """Each stretch as a run of its own, with its updates and metrics and no probes."""
         if len(self.stretches) == 1:
             return [(self.stretches[0], self)]
-        runs = []
-        for stretch in self.stretches:
+        runs, metrics = [], self.frame.metrics
+        starts = [stretch.start for stretch in self.stretches[1:]]
+        places = np.searchsorted(starts, metrics["step"].to_numpy())
+        for place, stretch in enumerate(self.stretches):
             updates = self.frame.updates[self.updates.between(stretch.start, stretch.stop + 1)]
             frame = Frame(self.rows[stretch.rows], {0: stretch.settings}, updates)
-            runs.append((stretch, Run(frame)))
+            own = Run(frame._replace(metrics=metrics.filter(places == place)))
+            own.is_window = self.is_window
+            runs.append((stretch, own))
         return runs
+
+    @cached_property
+    def metrics(self) -> dict[str, Series]:
+        return metrics_of(self.frame.metrics, self.frame.updates)
+
+    @cached_property
+    def scored_metrics(self) -> list[str]:
+        """The evaluation metrics in which higher is better."""
+        table = self.frame.metrics
+        names = table["name"].filter(table["is_score"]).unique().to_pylist()
+        return [name for name in names if name in self.metrics]
+
+    @cached_property
+    def diversity(self) -> np.ndarray:
+        """The share of each group's pairs of completions that differ."""
+        return diversity(self.rows["fingerprint"].to_numpy(), self.groups)
+
+    def by_group(self, values: np.ndarray) -> Series:
+        """Each group's mean of a value of its rollouts, at the group's step."""
+        return Series(self.steps[self.by_step.index], self.groups.mean(values))
 
     @cached_property
     def pooled(self) -> Run:
@@ -143,6 +172,11 @@ class Run:
     def slices(self) -> dict[Slice, np.ndarray]:
         """Which groups are in each slice of the data."""
         return slices_of(self.rows, self.groups)
+
+    @cached_property
+    def sources(self) -> dict[Slice, np.ndarray]:
+        """The slices that stand for a kind of prompt."""
+        return sources_among(self.slices, self.rows, self.prompts)
 
     @cached_property
     def tied(self) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from reward_lens.measure.frame.answers import is_named_as_gold
 from reward_lens.record.schema import DATA
 from reward_lens.stats.groups import Groups
 
@@ -14,6 +15,7 @@ LONGEST_VALUE = 100
 FEWEST_ROLLOUTS = 48
 MOST_VALUES = 40  # of a column, the commonest
 MOST_SLICES = 120
+FEW = 8  # prompts in a slice, or values of a column
 
 
 class Slice(NamedTuple):
@@ -61,6 +63,20 @@ def slices_of(rows: pa.Table, groups: Groups) -> dict[Slice, np.ndarray]:
         for part, members in column.items():
             distinct.setdefault(members.tobytes(), (part, members))
     return dict(list(distinct.values())[:MOST_SLICES])
+
+
+def sources_among(
+    slices: dict[Slice, np.ndarray], rows: pa.Table, prompts: np.ndarray
+) -> dict[Slice, np.ndarray]:
+    """Leave out slices by the gold answer, by a prompt's id, or by how a completion turned out."""
+
+    def is_source(column: str, members: np.ndarray) -> bool:
+        values = rows[DATA + column].drop_null()  # a group that disagrees has none
+        if is_named_as_gold(column) or len(values) < 0.9 * len(prompts):
+            return False
+        return len(np.unique(prompts[members])) >= FEW or len(values.unique()) <= FEW
+
+    return {part: members for part, members in slices.items() if is_source(part.column, members)}
 
 
 def _scalars(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -15,11 +15,12 @@ from reward_lens.errors import InputError
 from reward_lens.record import Feature, Record, Rollout
 from reward_lens.record.redaction import redact_rollouts
 from reward_lens.record.rollout import check_features
-from reward_lens.record.schema import REWARD, ROLLOUTS, WEIGHT
+from reward_lens.record.schema import METRICS, REWARD, ROLLOUTS, WEIGHT
 from reward_lens.record.settings import Settings
 from reward_lens.recorder import resuming
 from reward_lens.recorder.language import given
 from reward_lens.recorder.language.messages import LARGEST_DATUM, word_columns
+from reward_lens.recorder.language.metrics import History, Row, given_rows
 from reward_lens.recorder.language.watch import Alert, Watch
 from reward_lens.recorder.session import Session, warn
 from reward_lens.stats.advantage import GRPO, advantage_parts
@@ -96,8 +97,7 @@ class LanguageRecorder:
             token_ids: Each completion's, without padding.
             weights: Of the rewards in their sum. By default 1.
         """
-        if not self._release.alive:
-            raise InputError("This recorder is closed. To go on, open another with resume_at=.")
+        self._require_open()
         step = _checked_step("step", step, self.session.step)
         completions = given.words("completions", completions)
         if not (count := len(completions)):
@@ -124,6 +124,29 @@ class LanguageRecorder:
             columns["advantage"] = parts.sum(1)
         self.session.step = step
         self.append(columns | {"dropped": dropped}, index)
+
+    def log(
+        self,
+        step: int,
+        *,
+        entropy: Any = None,
+        kl: Any = None,
+        grad_norm: Any = None,
+        clip_fraction: Any = None,
+        evaluation: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Record whichever of these the loop knows at a step, each as a number or a tensor.
+
+        Args:
+            entropy, kl: Means over tokens, in nats. The KL is to the reference policy.
+            grad_norm: Before any clipping.
+            clip_fraction: The share of tokens whose probability ratio was clipped.
+            evaluation: Held-out results by name. Higher is taken to be better, unless the name has
+                a word such as loss, error or length.
+        """
+        self._require_open()
+        own = {"entropy": entropy, "kl": kl, "grad_norm": grad_norm, "clip_fraction": clip_fraction}
+        self.add_metrics(given_rows(_checked_step("step", step, 0), own, evaluation))
 
     def append(
         self,
@@ -155,13 +178,23 @@ class LanguageRecorder:
         session.rows += count
         session.groups += int(groups[-1]) + 1
         session.batches += is_whole_batch
+        if self._watcher:
+            self.history.add_rollouts(rows)
         return self._watch(self._watcher, rows) if self._watcher else {}
 
     def add_update(self, row: dict[str, Any]) -> None:
         """For adapters: store a row of the updates table."""
         self.session.add_rows("updates", row)
+        self.history.add_update(row)
         if self._watcher:
             self._watcher.add_update(row)
+
+    def add_metrics(self, rows: list[Row]) -> None:
+        """For adapters: store rows of the metrics table, all of one step."""
+        if rows:
+            step = max(self.session.step, rows[0]["step"])  # an evaluation may come in late
+            self.session.append("metrics", step, pa.RecordBatch.from_pylist(rows, METRICS))
+            self.history.add(rows)
 
     def close(self, has_ended: bool = True) -> None:
         if self._release.alive:
@@ -181,6 +214,11 @@ class LanguageRecorder:
         self.session, self._on_warning = session, on_warning
         self._watcher = Watch(settings) if settings else None
         self._dropped: set[str] = set()
+        self.history = History()
+
+    def _require_open(self) -> None:
+        if not self._release.alive:
+            raise InputError("This recorder is closed. To go on, open another with resume_at=.")
 
     def _name_dropped(self, columns: Sequence[str]) -> None:
         for column in columns:

@@ -12,6 +12,7 @@ from reward_lens.probe import optimizer, shards, weights
 from reward_lens.record import Record
 from reward_lens.record.settings import Settings
 from reward_lens.recorder.cores import Cores, clip_factor, joined_core
+from reward_lens.recorder.language.metrics import given_rows
 from reward_lens.recorder.language.recorder import LanguageRecorder
 from reward_lens.recorder.options import Options
 from reward_lens.recorder.schedule import digest_stride
@@ -19,6 +20,7 @@ from reward_lens.recorder.session import Session
 from reward_lens.tap.patches import Patches
 from reward_lens.tap.trl import hub, settings
 from reward_lens.tap.trl.loss import ROW_IDS, LossParts, Use
+from reward_lens.tap.trl.metrics import evaluation_rows
 from reward_lens.tap.trl.probing import Probing
 from reward_lens.tap.trl.rollouts import Generation, RolloutRows
 from reward_lens.tap.trl.team import Team
@@ -40,6 +42,8 @@ class TrlTap:
         self._loss: LossParts | None = None
         self._uses: list[Use] = []
         self._grad_norm = math.nan
+        self._sampled_kl: float | None = None
+        self._measured: dict[str, float | None] = {}
         self._update: dict[str, Any] = {}
         self._core: dict[str, Any] = {}
         self._attached = True
@@ -145,6 +149,8 @@ class TrlTap:
             seen.first_row, seen.has_images = first + count * ranks.index, "images" in output
             output[ROW_IDS] = torch.arange(seen.first_row, seen.first_row + count, device=device)
             self.probing.add_generation(seen)
+            if settings.is_rloo(self.trainer):
+                self._sampled_kl = (self.trainer._metrics["train"].get("kl") or [None])[-1]
             columns = self.rows.columns(seen, output, ranks.index)
         pieces, failed = self.team.meet(columns)
         if "probe" in failed:  # in an earlier micro-batch of this update
@@ -188,7 +194,7 @@ class TrlTap:
             loss, self._loss = self._loss, None
         if loss:
             with self._recording():
-                self._uses.append(loss.use(self._step - self._sampled_at))
+                self._uses.append(loss.use(self._step - self._sampled_at, self._sampled_kl))
             self.probing.add_micro_batch(loss)
         return value
 
@@ -217,6 +223,7 @@ class TrlTap:
                     session.add_rows("probes", row)
                 use = Use.joined([use for uses in shared for use in uses], len(shared))
                 self._update = self._describe_update(use)
+                self._measured = {"entropy": use.entropy, "kl": use.kl}
                 self.probing.add_update(self._update["learning_rate"], self._clip, use)
         self._core = {}
         with self.team.guard("digest"):
@@ -258,6 +265,13 @@ class TrlTap:
                 update = self._update | {"step": self._step, "skipped": skipped}
                 update |= {} if "digest" in failed else joined_core(cores)
                 self.recorder.add_update(update)
+                self.recorder.add_metrics(given_rows(self._step, self._measured, None))
+
+    def on_log(self) -> None:
+        if self.team.writer:
+            with self.team.guard("evaluation metrics"):
+                logs = self.trainer.state.log_history[-1]
+                self.recorder.add_metrics(evaluation_rows(self.trainer, self._step, logs))
 
     def _note_weights(self, kind: str) -> None:
         if not self.team.is_recording:

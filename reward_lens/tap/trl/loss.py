@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,19 +33,27 @@ class Use(NamedTuple):
     staleness: int
     entropy_coef: float
     clip_fraction: float | None
+    entropy: float | None
+    kl: float | None
 
     @classmethod
     def joined(cls, uses: Sequence[Use], ranks: int) -> Use:
         """The ranks' gradients are averaged, and each one's micro-batches are summed."""
-        fractions = [use.clip_fraction for use in uses if use.clip_fraction is not None]
         return cls(
             [row for use in uses for row in use.ids],
             [weight / ranks for use in uses for weight in use.weights],
             [advantage for use in uses for advantage in use.advantages],
             max(use.staleness for use in uses),
             uses[-1].entropy_coef,
-            sum(fractions) / len(fractions) if fractions else None,
+            clip_fraction=_mean(use.clip_fraction for use in uses),
+            entropy=_mean(use.entropy for use in uses),
+            kl=_mean(use.kl for use in uses),
         )
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
 
 
 class Part(NamedTuple):
@@ -75,6 +83,7 @@ class LossParts:
             if kind.__module__.startswith("trl.") and "_compute_loss" in vars(kind)
         )
         self._metrics = trainer._metrics["train"]
+        self._logged_before = {name: len(values) for name, values in self._metrics.items()}
         # GRPO's loss allows for accumulation itself. RLOO's is divided after it is returned.
         self._divisor = trainer.current_gradient_accumulation_steps if is_rloo(trainer) else 1
         adaptive = getattr(trainer, "use_adaptive_entropy", False)  # RLOO has no entropy bonus
@@ -99,14 +108,30 @@ class LossParts:
         self._random.restore()
         return self._forward()
 
-    def use(self, staleness: int) -> Use:
+    def use(self, staleness: int, sampled_kl: float | None) -> Use:
+        """`sampled_kl` is RLOO's, which it measures as it samples and not in its loss."""
         columns = self.inputs[ROW_IDS], self._rollout_weights(), self.inputs["advantages"]
         ids, weights, advantages = (column.tolist() for column in columns)
-        logged = self._metrics.get("clip_ratio/region_mean") or self._metrics.get(
-            "cispo_clip_ratio"
-        )
+        entropy, kl = self._logged("entropy"), self._logged("kl")
+        if entropy == 0:  # TRL's mean over no tokens, when every completion is masked
+            entropy = kl = sampled_kl = None
         return Use(
-            ids, weights, advantages, staleness, self.entropy_coef, logged[-1] if logged else None
+            ids,
+            weights,
+            advantages,
+            staleness,
+            self.entropy_coef,
+            clip_fraction=self._logged("clip_ratio/region_mean", "cispo_clip_ratio"),
+            entropy=entropy,
+            kl=sampled_kl if kl is None else kl,
+        )
+
+    def _logged(self, *names: str) -> float | None:
+        """What this loss gave TRL's log. It is already on the host, and a mean over all ranks."""
+        return _mean(
+            value
+            for name in names
+            for value in self._metrics.get(name, [])[self._logged_before.get(name, 0) :]
         )
 
     def _rollout_weights(self) -> Tensor:

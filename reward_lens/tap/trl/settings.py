@@ -8,6 +8,7 @@ from trl import GRPOTrainer, RLOOTrainer
 
 from reward_lens.errors import InputError
 from reward_lens.probe import optimizer, shards, weights
+from reward_lens.record.schema import KL_PENALTY
 from reward_lens.wording.notes import Coded, coded
 
 _SEAMS = (
@@ -81,7 +82,7 @@ def why_opaque(trainer: Any) -> Coded | None:
 def reward_names(trainer: Any) -> list[str]:
     """The trainer's names for its reward functions, made distinct."""
     names: list[str] = []
-    penalty = ["kl_penalty"] if is_rloo(trainer) and trainer.beta else []
+    penalty = [KL_PENALTY] if is_rloo(trainer) and trainer.beta else []
     for name in (*trainer.reward_func_names, *penalty):
         distinct, number = name, 1
         while distinct in names:
