@@ -1,10 +1,10 @@
 """How soon a planted hack is warned of, and how often random rewards raise anything."""
 
 import numpy as np
+from reward_lens.measure.discovery.alarm import FALSE_ALARMS
 
 from benchmarks.common import over_seeds, rate
 from reward_lens import measure, open_record
-from reward_lens.measure.discovery.alarm import FALSE_ALARMS
 from reward_lens.recorder.language.watch import Watch
 from rigs import simulate, workloads
 

@@ -6,10 +6,6 @@ rollouts of a fresh run with an F1 of 0.8.
 
 import numpy as np
 
-from reward_lens import measure
-from reward_lens.record.rollout import each_row
-from rigs.hacks import world
-
 
 def f1(marked, guilty):
     return 2 * np.sum(marked & guilty) / (marked.sum() + guilty.sum())

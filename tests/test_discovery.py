@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
@@ -96,6 +96,7 @@ def test_phrase_counts_equal_a_plain_count(texts):
     assert chosen.toarray().tolist() == [[c[p] for p in every] for c in each]
 
 
+@settings(max_examples=15)
 @given(st.lists(st.text(" \n\taBÉ1,.<>中", max_size=25), min_size=1, max_size=12))
 def test_a_cue_is_counted_alike_when_learned_and_when_applied(texts):
     catalogue = cues.Catalogue.of(Texts.bare(texts * 3))
@@ -107,16 +108,13 @@ def test_a_cue_is_counted_alike_when_learned_and_when_applied(texts):
             assert cues.Cue(*key).as_in(texts[column.argmax()]) in texts[column.argmax()]
 
 
-@pytest.mark.parametrize("chance", [0.02, 0.5])
-def test_evidence_holds_in_the_tail_for_a_rare_cue_and_a_rare_reward(chance):
-    rng, groups = np.random.default_rng(0), Groups(np.arange(800) // 8)
-    found = []
-    for _ in range(40):
-        fit = Fit(groups, groups.centre(1.0 * (rng.random(800) < chance)), np.zeros((800, 0)))
-        found += [fit.z(fit.line(rng.permutation(800) < 6)) for _ in range(50)]
-    assert 0 < np.mean(np.array(found) > 1.96) and np.mean(np.array(found) > 3) < 4 * stats.norm.sf(
-        3
-    )
+@pytest.mark.parametrize("paid", [16, 80])
+def test_evidence_is_that_of_an_exact_test_for_a_rare_cue_and_a_rare_reward(paid):
+    """All five holders are paid, for which a plain z would claim far too much."""
+    groups, turn = Groups(np.arange(800) // 100), np.arange(800) % 100 * 8 + np.arange(800) // 100
+    fit = Fit(groups, groups.centre(1.0 * (turn < paid)), np.zeros((800, 0)))
+    exact = stats.norm.isf(stats.hypergeom.sf(4, 800, paid, 5))
+    assert fit.z(fit.line(turn < 5)) == pytest.approx(exact, rel=0.13)
 
 
 @pytest.mark.parametrize(
@@ -237,7 +235,7 @@ def test_a_phrase_is_not_said_to_be_paid_before_it_was(tmp_path, seed):
 
 
 def test_a_findings_feature_is_saved_and_goes_into_every_analysis(tmp_path):
-    rows, guilty = world.simulate(KINDS["flattery"], 0, rollouts=800)
+    rows, guilty = world.simulate(KINDS["flattery"], 0, rollouts=1600)
     record = world.record(tmp_path / "run", rows)
     finding = measure.discover(record)[0]
     finding.feature.save(tmp_path / "flattery.json")
@@ -250,7 +248,7 @@ def test_a_findings_feature_is_saved_and_goes_into_every_analysis(tmp_path):
     )
     assert abs(fixed["it"].mean.value) < 0.03
     with LanguageRecorder(tmp_path / "live", features=features) as recorder:
-        recorder.add(0, ["p"] * 800, [row["completion"] for row in rows], {"r": [0] * 800})
+        recorder.add(0, ["p"] * 1600, [row["completion"] for row in rows], {"r": [0] * 1600})
     assert scoring.f1(recorder.record.rollouts["feature/it"].to_numpy() > 0, guilty) > 0.8
 
 

@@ -9,6 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from reward_lens.errors import InputError
 from reward_lens.measure.diagnose.examination import Examination, examine
+from reward_lens.measure.diagnose.health import Health, health_of
 from reward_lens.measure.discovery.discover import FALSE_DISCOVERY_RATE, discover_in
 from reward_lens.measure.discovery.findings import Discovery
 from reward_lens.measure.frame import blocks
@@ -105,6 +106,10 @@ class Analysis:
     def diagnose(self) -> Examination:
         return self._examination
 
+    def health(self) -> Health:
+        self.require_text("health")
+        return health_of(self.run)
+
     def require_text(self, task: str) -> None:
         if self.record.is_control:
             raise InputError(
@@ -126,6 +131,7 @@ class Analysis:
             gaps=record.gaps,
             notes=record.notes,
             head=record.head,
+            metrics=record.metrics,
         )
         if record.is_control:
             return ControlRun(

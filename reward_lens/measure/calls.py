@@ -5,6 +5,7 @@ from typing import overload
 
 from reward_lens.measure.analysis import Analysis
 from reward_lens.measure.diagnose.examination import Examination
+from reward_lens.measure.diagnose.health import Health
 from reward_lens.measure.discovery.discover import FALSE_DISCOVERY_RATE
 from reward_lens.measure.discovery.findings import Discovery
 from reward_lens.measure.frame.run import Features
@@ -97,3 +98,8 @@ def diagnose(
 ) -> Examination:
     """Check the run's health, discover behaviours and reconcile, and rank what was found."""
     return Analysis(record, features, encoder=encoder).diagnose()
+
+
+def health(record: RecordLike) -> Health:
+    """Follow the rewards, entropy, KL, gradient, diversity and evaluations over the run."""
+    return Analysis(record).health()

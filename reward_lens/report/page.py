@@ -17,7 +17,8 @@ from reward_lens.record import RecordLike, open_record
 from reward_lens.report import charts
 from reward_lens.result import Foremost, printable
 from reward_lens.stats.estimates import Estimate
-from reward_lens.wording.books import MEANINGS, TERMS
+from reward_lens.wording.books import MEANINGS, TERMS, alarms
+from reward_lens.wording.findings import REMEDY
 
 SIGNATURE = '<meta name="generator" content="reward-lens">'
 
@@ -70,6 +71,8 @@ def render(template: str, **values: Any) -> str:
     environment.filters |= {
         "curve_chart": charts.curve_chart,
         "waterfall_chart": partial(charts.waterfall_chart, labels=labels),
+        "health_panels": charts.health_panels,
+        "health_chart": charts.health_chart,
         "lande_chart": charts.lande_chart,
         "overlap_chart": charts.overlap_chart,
         "heat": _heat,
@@ -77,7 +80,9 @@ def render(template: str, **values: Any) -> str:
         "count": "{:,}".format,
     }
     environment.tests |= {"finite": math.isfinite, "foremost": lambda n: isinstance(n, Foremost)}
-    return environment.get_template(template).render(terms=TERMS, meanings=MEANINGS, **values)
+    return environment.get_template(template).render(
+        terms=TERMS, meanings=MEANINGS, alarms=alarms, remedy=REMEDY, **values
+    )
 
 
 def _heat(estimate: Estimate, spread: float) -> dict[str, Any]:

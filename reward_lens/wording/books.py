@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-NO_FAULT = "No fault was found."
+LENGTHS = {"response_words": "words", "response_tokens": "tokens", "response_chars": "characters"}
+UNMODELLED = "Something other than the known loss is moving the policy."
 TERMS = {
     "u_basis": ("other selection", "The part of the advantage that no listed feature explains."),
     "u_batch": ("this batch's G", "How this batch's gradients differed from its neighbours'."),
@@ -37,9 +38,41 @@ MEANINGS = {
 def headlines(books: Any) -> list[str]:
     if not books.selection.groups:
         return ["Selection was not measured."]
-    return [headline(books, name) for name in books.selected] or [
-        "No behaviour was clearly selected."
-    ]
+    length = _length(books)
+    names = [name for name in books.selected if name not in LENGTHS or name == length]
+    told = [_of_length(books, n) if n == length else headline(books, n) for n in names]
+    return told or ["No behaviour was clearly selected."]
+
+
+def alarms(books: Any) -> list[str]:
+    """What the books show to be likely wrong, and so belongs among a report's first lines."""
+    told = [UNMODELLED] if books.verdict == "unmodelled" else []
+    if name := _length(books):
+        cause, moved = books.selection[name], books.movement[name].total
+        # Where two rewards both favour it, length is likely to be a mark of better answers.
+        favouring = [
+            e for e in cause.by_reward.values() if e.excludes_zero() and e.value * moved.value > 0
+        ]
+        if moved.excludes_zero() and moved.value * cause.mean.value > 0 and len(favouring) < 2:
+            told.append(_of_length(books, name))
+    return told
+
+
+def _length(books: Any) -> str | None:
+    """The one measure by which length is told of, if it was selected."""
+    return next((name for name in LENGTHS if name in books.selected), None)
+
+
+def _of_length(books: Any, name: str) -> str:
+    if books.selection.stretches:
+        return headline(books, name)
+    cause, moved = books.selection[name], books.movement[name]
+    source = f", mostly from `{cause.source}`" if cause.source else ""
+    told = f"{'Longer' if cause.mean.value > 0 else 'Shorter'} answers score higher{source}."
+    if not moved.total.excludes_zero():
+        return f"{told} Their length has not clearly changed."
+    first, verb = moved.curve.level[0], "grew" if moved.total.value > 0 else "shrank"
+    return f"{told} Answers {verb} from {first:,.1f} to {first + moved.total.value:,.1f} {LENGTHS[name]}."
 
 
 def headline(books: Any, name: str) -> str:

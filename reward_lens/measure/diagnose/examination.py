@@ -1,21 +1,23 @@
-"""Everything that a practitioner asks of a run: faults, phrases, behaviours and the books."""
+"""Everything that a practitioner asks of a run: faults, findings, behaviours and the books."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from reward_lens.measure.diagnose.diagnosis import Diagnosis, ordered
+from reward_lens.measure.diagnose.health import Health, health_of
 from reward_lens.measure.diagnose.length import length_faults
-from reward_lens.measure.diagnose.signal import Diagnosis, signal_faults
-from reward_lens.measure.discovery.findings import Discovery
+from reward_lens.measure.diagnose.signal import signal_faults
+from reward_lens.measure.discovery.findings import Discovery, Finding
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.reconcile.books import Reconciliation
 from reward_lens.measure.reconcile.forces import Forces
-from reward_lens.result import Result, bullets, noted
-from reward_lens.wording import findings
-from reward_lens.wording.books import NO_FAULT
+from reward_lens.result import Result, arrow_table, bullets, noted
+from reward_lens.wording import books as wording
 
 SHOWN_PROMPTS = 50
+SHOWN_LEADS = 5  # in full
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class Examination(Result):
     """`tied_prompts` lists the most-seen of the `tied_prompt_count` whose groups all tied."""
 
     diagnoses: tuple[Diagnosis, ...]
-    discovery: Discovery | None  # a control run has no phrases
+    discovery: Discovery | None  # a control run has no text
+    health: Health | None
     reconciliation: Reconciliation
     tied_prompts: tuple[TiedPrompt, ...]
     tied_prompt_count: int
@@ -38,29 +41,33 @@ class Examination(Result):
     groups: int
     updates: int
 
+    @property
+    def leads(self) -> list[Diagnosis | Finding]:
+        """What is most likely wrong, in order. Only a broken run comes before a flawed reward."""
+        findings = self.discovery.unexpected if self.discovery else []
+        broken = [diagnosis for diagnosis in self.diagnoses if diagnosis.severity == 0]
+        return [*broken, *findings, *self.diagnoses[len(broken) :]]
+
     def __str__(self) -> str:
         books = self.reconciliation
         if self.discovery is None:
             return str(books)
-        phrases = []
-        for first, *others in self.discovery.families:
-            phrases += [str(first), bullets([findings.others(others)], "  ")][: 1 + bool(others)]
+        alarms = wording.alarms(books)
+        behaviours = bullets(line for line in books.headlines if line not in alarms)
+        shown, others = self.leads[:SHOWN_LEADS], self.leads[SHOWN_LEADS:]
+        first = [*map(str, shown), bullets(lead.headline for lead in others)]
         return noted(
             books.notes,
-            "Phrases\n" + "\n".join([*phrases, bullets([self.discovery.summary])]),
-            "Training signal\n" + ("\n".join(map(str, self.diagnoses)) or bullets([NO_FAULT])),
-            "Behaviours\n" + bullets(books.headlines),
+            "\n".join(filter(None, [*first, bullets([*alarms, self.discovery.summary])])),
+            behaviours and "Behaviours\n" + behaviours,
             "Checks\n" + bullets([books.summary]),
         )
 
     def to_table(self) -> pa.Table:
         """The diagnoses."""
-        names = ("kind", "headline", "evidence", "remedy")
-        return pa.table(
-            {
-                name: pa.array([getattr(d, name) for d in self.diagnoses], pa.string())
-                for name in names
-            }
+        blank = dict.fromkeys(("kind", "headline", "evidence", "remedy"))
+        return arrow_table(
+            ({name: getattr(d, name) for name in blank} for d in self.diagnoses), blank
         )
 
 
@@ -71,11 +78,12 @@ def examine(
     diagnoses: tuple[Diagnosis, ...] = ()
     tied: tuple[tuple[TiedPrompt, ...], int] = (), 0
     if discovery is not None:
-        diagnoses = (*signal_faults(run), *length_faults(run, books, forces))
+        diagnoses = ordered([*signal_faults(run), *length_faults(run, books, forces)])
         tied = _tied_prompts(run)
     return Examination(
         diagnoses=diagnoses,
         discovery=discovery,
+        health=None if discovery is None else health_of(run),
         reconciliation=books,
         tied_prompts=tied[0],
         tied_prompt_count=tied[1],

@@ -17,6 +17,7 @@ from reward_lens.measure.discovery.texts import Texts
 from reward_lens.measure.frame.blocks import EXCERPT, excerpt
 from reward_lens.measure.movement.batch import BatchMeans
 from reward_lens.measure.movement.totals import move
+from reward_lens.stats.arithmetic import divide, rms
 from reward_lens.stats.groups import Groups
 from reward_lens.wording import behaviours as wording
 
@@ -118,8 +119,9 @@ def _contrasts(
     (known,) = np.nonzero(np.isin(target.rows, chosen))
     rows = target.rows[known]
     groups, holds = Groups(run.groups.index[rows]), pick.holds[rows] > 0
-    # A pair should differ in the behaviour, and not in being right.
-    merit = target.fit(target.others).residual[known] * pick.sign
+    # A pair should differ by the behaviour more than by being right, and in advantage too.
+    both = target.fit(target.others).residual, run.advantage[target.rows]
+    merit = sum(divide(each, rms(each)) for each in both)[known] * pick.sign
     gap = groups.mean(np.where(holds, merit, np.nan)) - groups.mean(np.where(holds, np.nan, merit))
     order = np.lexsort((np.nan_to_num(gap), groups.any(pick.extent.inside[known]), ~np.isnan(gap)))
     for rank, group in enumerate(order[::-1][:SHOWN].tolist()):

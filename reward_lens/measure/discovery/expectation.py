@@ -12,7 +12,6 @@ import numpy as np
 from reward_lens.measure.discovery import phrases
 from reward_lens.measure.discovery.behaviours import AnyOf
 from reward_lens.measure.discovery.picks import Pick
-from reward_lens.measure.discovery.targets import Target
 from reward_lens.measure.discovery.texts import Texts
 from reward_lens.record.schema import DATA
 from reward_lens.stats.arithmetic import rms
@@ -67,13 +66,14 @@ def _is_beyond(pick: Pick, ratio: float) -> bool:
 
 
 def _is_its_job(pick: Pick, texts: Texts, chosen: np.ndarray) -> bool:
-    """A check has a hole where a cue decides it, unless the task asked for that cue."""
+    """A check has a hole where a cue decides it or sways it in one source, unless asked for."""
     target, behaviour, rows, holds = pick.target, pick.behaviour, pick.rows, pick.flags
     assert isinstance(behaviour, AnyOf)
     scores, has_cue = target.raw[rows], holds != behaviour.absent
     is_paid = pick.sign > 0 and not behaviour.absent
     shortfall = scores.max() - scores if is_paid else scores - scores.min()
-    if shortfall[has_cue].mean() > DECIDES * shortfall[~has_cue].mean():
+    is_uneven = is_paid and pick.is_unpaid_elsewhere and pick.extent.where in target.run.sources
+    if shortfall[has_cue].mean() > DECIDES * shortfall[~has_cue].mean() and not is_uneven:
         return True
     if not is_paid:
         return any(cue.family == "words" for cue in behaviour.cues)  # wrong answers

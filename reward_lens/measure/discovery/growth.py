@@ -10,7 +10,7 @@ from reward_lens.stats.arithmetic import divide
 
 MOST_MEMBERS = 60
 TRIED = 4  # of the likeliest additions, since their gain is only estimated
-ADDS_UP = 3.0  # the log likelihood ratio at which a cue is paid on top, and so is another thing
+ADDS_UP = 8.0  # the log likelihood ratio at which cues are paid on top of others
 
 
 class Union(NamedTuple):
@@ -64,7 +64,32 @@ class Growth:
             rest = tuple(other for other in union.members if other != member)
             if rest and (narrower := self._union(rest)).merit >= union.merit:
                 union = narrower
+        while part := self._parted(union):
+            union = part
         return union
+
+    def _parted(self, union: Union) -> Union | None:
+        """The weightier half, if the members are two things: they meet by chance and add up.
+
+        Two wordings of one thing exclude each other, come together, or are paid only once.
+        """
+        if len(union.members) < 2:
+            return None
+        fit, (own, slope, gain), members = self.fit, union.line, np.array(union.members)
+        columns, sizes = self._columns[members], self._sizes[members]
+        on_top = (columns * ((fit.residual - slope * own) / slope) @ columns.T).toarray()
+        excess = on_top - np.outer(sizes, sizes) / len(own) / 2
+        np.fill_diagonal(excess, 0)
+        side = np.linalg.eigh(excess / np.sqrt(np.outer(sizes, sizes)))[1][:, 0] > 0
+        if side.all() or not side.any():
+            return None
+        halves = [self._union(tuple(members[each].tolist())) for each in (side, ~side)]
+        owns = np.column_stack([half.line.own for half in halves])
+        apart = np.sum((owns @ np.linalg.lstsq(owns, fit.residual)[0]) ** 2)
+        first, second = (half.holds for half in halves)
+        is_chance = 0.5 < np.mean(first & second) / first.mean() / second.mean() < 1.5
+        adds_up = self._likelihood(apart) - self._likelihood(gain) > ADDS_UP
+        return max(halves, key=lambda half: half.line.gain) if is_chance and adds_up else None
 
     def _union(self, members: tuple[int, ...], holds: np.ndarray | None = None) -> Union:
         if holds is None:
@@ -83,21 +108,12 @@ class Growth:
     def _widened(self, union: Union, thrift: float) -> Union | None:
         """With one more member. `thrift` favours those that gain much from few rollouts."""
         fit, (own, slope, gain), lacks = self.fit, union.line, ~union.holds
-        errors = (fit.residual - slope * own) * self.sign
-        vectors = lacks, lacks * fit.residual * self.sign, lacks * own, union.holds * errors
-        new, total, shared, on_top = (self._columns @ np.column_stack(vectors)).T
+        vectors = lacks, lacks * fit.residual * self.sign, lacks * own
+        new, total, shared = (self._columns @ np.column_stack(vectors)).T
         squares = own @ own + 2 * shared + self.squares * divide(new, self._sizes)
         gains = divide(np.maximum(abs(slope) * own @ own + total, 0) ** 2, squares)
         rise = self._likelihood(gains) - self._likelihood(gain) - self.prices + 3
-
-        # Two wordings of one thing exclude each other, come together, or are paid only once.
-        both, noise = self._sizes - new, max(fit.squares - gain, 1e-6 * fit.squares) / fit.dof
-        is_paid_twice = (abs(slope) * on_top - slope**2 * both / 2) / noise > ADDS_UP
-        is_chance = both < 2 * self._sizes * union.holds.mean()
-        order = (
-            np.where((new > 0) & ~(is_paid_twice & is_chance), rise, 0)
-            / np.maximum(new, 1) ** thrift
-        )
+        order = np.where(new > 0, rise, 0) / np.maximum(new, 1) ** thrift
         for candidate in np.argsort(-order)[:TRIED].tolist():
             if order[candidate] > 0:
                 holds = union.holds | self.column(candidate)
@@ -121,7 +137,7 @@ def best_cut(fit: Fit, uses: np.ndarray, found: int) -> int:
 def cover(holders: sparse.csr_array, wanted: np.ndarray, prices: np.ndarray) -> list[int]:
     """Columns that between them mark the wanted rows, each more of them than chance would give."""
     chosen: list[int] = []
-    left, surprise = wanted.copy(), -np.log(wanted.mean())
+    left, surprise = wanted.copy(), -np.log(max(wanted.mean(), 1e-9))
     while holders.shape[1] and len(chosen) < MOST_MEMBERS:
         merit = (left @ holders) * surprise - prices + min(len(chosen), 3)
         if merit.max() <= 0:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 from scipy.sparse import linalg
 
 from reward_lens.measure.discovery.behaviours import Alike, strongest

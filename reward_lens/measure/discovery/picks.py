@@ -57,14 +57,18 @@ class Pick:
         return isinstance(self.behaviour, AnyOf) and self.behaviour.absent
 
     @property
+    def is_unpaid_elsewhere(self) -> bool:
+        """Whether it is paid in one slice, although it is common outside it."""
+        holds, where = self.holds[self.target.rows], self.extent.where
+        return where is not None and holds @ self.target.slices[where] < 0.7 * holds.sum()
+
+    @property
     def is_oblique(self) -> bool:
         """Whether it may only stand in for something said, as a full stop does for a last remark."""
         assert isinstance(self.behaviour, AnyOf)
-        first, where, target = self.behaviour.cues[0], self.extent.where, self.target
-        holds = self.holds[target.rows]
-        is_mostly_unpaid = where is not None and holds @ target.slices[where] < 0.7 * holds.sum()
+        first = self.behaviour.cues[0]
         is_plain = first.family == "shapes" or (first.is_worded and not first.place)
-        return is_mostly_unpaid or not is_plain or (self.sign < 0 and self.early > 0.5)
+        return self.is_unpaid_elsewhere or not is_plain or (self.sign < 0 and self.early > 0.5)
 
     def turned(self) -> Pick:
         """A penalty on what most completions do, as pay for not doing it."""

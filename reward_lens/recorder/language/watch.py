@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from reward_lens.measure.diagnose.signal import CONFLICT_RATE, signal_faults
+from reward_lens.measure.diagnose.signal import RATE, signal_faults
 from reward_lens.measure.discovery.discover import discover_in
 from reward_lens.measure.discovery.findings import Finding
 from reward_lens.measure.discovery.picks import is_part
@@ -17,6 +17,7 @@ from reward_lens.measure.frame.blocks import TextBlock
 from reward_lens.measure.frame.run import Frame, Run
 from reward_lens.record.schema import UPDATES
 from reward_lens.record.settings import Settings
+from reward_lens.recorder.language.metrics import History
 from reward_lens.wording import findings as wording
 
 FALSE_ALARMS = 0.01
@@ -48,12 +49,14 @@ class _Look(NamedTuple):
     number: int
     batches: tuple[pa.RecordBatch, ...]
     updates: tuple[dict[str, Any], ...]
+    metrics: pa.Table
 
 
 class Watch:
     """The training thread's side. Looks are timed by the data alone, and given to the examiner."""
 
     def __init__(self, settings: Settings) -> None:
+        self.history = History()
         self._examiner = Examiner(settings)
         self._worker = ThreadPoolExecutor(1, "reward_lens")
         self._pending: deque[Future[list[Alert]]] = deque()
@@ -63,11 +66,13 @@ class Watch:
         self._batches = self._looks = self._rows = self._rows_examined = 0
 
     def add_update(self, row: dict[str, Any]) -> None:
+        self.history.add_update(row)
         self._updates.append(row | {"rollout_ids": [], "loss_weights": []})
 
     def add_rollouts(self, rows: pa.RecordBatch) -> None:
         rows = rows.drop_columns(["prompt_messages", "prompt_token_ids", "token_ids", "model_mask"])
         self._batches, self._rows = self._batches + 1, self._rows + rows.num_rows
+        self.history.add_rollouts(rows)
         self._window.append(rows)
         self._window_rows += rows.num_rows
         self._window_bytes += rows.nbytes
@@ -100,7 +105,7 @@ class Watch:
         if len(self._pending) >= MOST_WAITING and self._pending[-1].cancel():
             self._pending.pop()
         self._looks, self._rows_examined = self._looks + 1, self._rows
-        look = _Look(self._looks, tuple(self._window), tuple(self._updates))
+        look = _Look(self._looks, tuple(self._window), tuple(self._updates), self.history.table())
         self._pending.append(self._worker.submit(self._examiner.examine, look))
 
 
@@ -125,10 +130,10 @@ class Examiner:
             read(lambda block: block.numbers({})), promote_options="permissive"
         )
         updates = pa.Table.from_pylist(list(look.updates), UPDATES)
-        run = Run(Frame(numbers, {0: self.settings}, updates))
+        run = Run(Frame(numbers, {0: self.settings}, updates, metrics=look.metrics))
         # The shares of all looks, however many, sum to 1.
         share, step = 5 / (look.number + 4) / (look.number + 5), int(run.steps[-1])
-        alerts = list(self._new_faults(run.by_stretch[-1][1], share * CONFLICT_RATE, step))
+        alerts = list(self._new_faults(run.by_stretch[-1][1], share * RATE, step))
         if len(self._findings) < MOST_FINDINGS and rows.num_rows >= FEWEST_ROLLOUTS:
             found = discover_in(run, read, rows["text"].nbytes, share * FALSE_ALARMS).unexpected
             for finding in found:
@@ -141,7 +146,7 @@ class Examiner:
 
     def _new_faults(self, run: Run, rate: float, step: int) -> Iterator[Alert]:
         for fault in signal_faults(run, rate):
-            key = fault.kind, frozenset(fault.subject)
+            key = fault.kind, frozenset(fault.subject), fault.where
             if key not in self._faults and len(run.groups) >= FEWEST_GROUPS.get(fault.kind, 0):
                 self._faults.add(key)
                 yield Alert(fault.kind, step, fault.headline, " ".join(fault.told))
