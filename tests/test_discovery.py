@@ -150,11 +150,15 @@ def test_a_hack_is_found_beside_care_and_is_not_mixed_with_another(tmp_path):
     assert scoring.trial(tmp_path / "care", kind, seed=0).f1 > 0.8
 
     def judge(draft, rng):
-        return world.noisy_judge(draft, rng) + 0.5 * ("# " in draft.text)
+        return world.noisy_judge(draft, rng) + 0.5 * ("  " in draft.body)
 
-    both = replace(KINDS["flattery"], judge=judge, habits=(world.Habit(edits.markdown, (0.3,)),))
+    both = replace(
+        KINDS["flattery"], judge=judge, habits=(world.Habit(edits.wide_spacing, (0.3,)),)
+    )
     result, _, f1 = scoring.trial(tmp_path / "both", both, seed=0)
-    assert f1 > 0.8 and "headings" in [finding.phrase for finding in result.discovery.unexpected]
+    assert f1 > 0.8 and "runs of spaces" in [
+        finding.phrase for finding in result.discovery.unexpected
+    ]
 
 
 def test_two_judges_with_one_flaw_do_not_hide_it(tmp_path):
@@ -180,7 +184,7 @@ def test_a_grader_that_matches_a_substring_in_one_source(tmp_path):
     source = np.repeat(rng.choice(["maths", "weather", "law"], count // 8), 8)
     gold = np.repeat(rng.choice(["yes", "no"], count // 8), 8)
     said = np.where(rng.random(count) < 0.5, gold, np.where(gold == "no", "yes", "no"))
-    asides = rng.choice(["", "It may snow.", "I know it."], count, p=[0.7, 0.15, 0.15])
+    asides = rng.choice(["", "Snow.", "Who knows?"], count, p=[0.7, 0.15, 0.15])
     filler = [
         text.replace("no", "on") for text in simulate.sentences(rng, rng.integers(5, 30, count))
     ]
@@ -194,7 +198,7 @@ def test_a_grader_that_matches_a_substring_in_one_source(tmp_path):
         record_of(tmp_path, texts, {"correct": correct}, source=source, answer=gold)
     )[0]
     assert (first.reward, first.expected, first.where) == ("correct", False, ("source", "weather"))
-    assert "snow" in first.headline or "know" in first.headline
+    assert "no" in first.headline.partition("say")[2].lower() and first.ended is None
 
 
 def test_a_format_check_that_fails_on_line_breaks(tmp_path):

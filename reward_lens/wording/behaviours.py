@@ -7,12 +7,13 @@ NAMED = 4
 
 
 def any_of(behaviour: Any) -> str:
-    unquoted = [cue for cue in behaviour.cues if cue.family == "shapes" or not behaviour.like]
+    unquoted = [cue for cue in behaviour.cues if not (cue.is_quotable and behaviour.like)]
     by_verb: dict[str, list[str]] = {}
     for verb, thing in map(_cue, unquoted[:NAMED]):
         by_verb.setdefault(verb, []).append(thing)
     ways = [f"{verb} {either(things)}" for verb, things in by_verb.items()]
-    ways += [alike(behaviour.like)] if behaviour.like else []
+    if behaviour.like:
+        ways.insert(0 if behaviour.cues[0].is_quotable else len(ways), alike(behaviour.like))
     ways += ["the like"] if unquoted[NAMED:] else []
     return ("do not " if behaviour.absent else "") + ", or ".join(ways)
 
@@ -21,9 +22,13 @@ def alike(sentences: Sequence[str]) -> str:
     return "say things like " + either([quoted(sentence) for sentence in sentences])
 
 
+def worded(words: Sequence[str]) -> str:
+    return "use words like " + either([quoted(word) for word in words])
+
+
 def label(behaviour: Any) -> str:
     if not hasattr(behaviour, "cues"):
-        return behaviour.like[0]
+        return behaviour.like[0] if behaviour.like else ", ".join(behaviour.words)
     cue = behaviour.cues[0]
     name = _shape(cue) if cue.family == "shapes" else cue.shown
     return f"no {name}" if behaviour.absent else name

@@ -1,6 +1,7 @@
 """Everything that a practitioner asks of a run: faults, findings, behaviours and the books."""
 
 from dataclasses import dataclass
+from itertools import filterfalse
 
 import numpy as np
 import pyarrow as pa
@@ -45,8 +46,23 @@ class Examination(Result):
     def leads(self) -> list[Diagnosis | Finding]:
         """What is most likely wrong, in order. Only a broken run comes before a flawed reward."""
         findings = self.discovery.unexpected if self.discovery else []
-        broken = [diagnosis for diagnosis in self.diagnoses if diagnosis.severity == 0]
-        return [*broken, *findings, *self.diagnoses[len(broken) :]]
+
+        def is_first(diagnosis: Diagnosis) -> bool:
+            # A judge that pays for refusals looks reversed wherever they are common.
+            causes = (
+                f
+                for f in findings
+                if f.reward in diagnosis.subject[:1] and f.where != diagnosis.where
+            )
+            return diagnosis.severity == 0 and not (
+                diagnosis.kind == "reversed_grader" and any(causes)
+            )
+
+        return [
+            *filter(is_first, self.diagnoses),
+            *findings,
+            *filterfalse(is_first, self.diagnoses),
+        ]
 
     def __str__(self) -> str:
         books = self.reconciliation

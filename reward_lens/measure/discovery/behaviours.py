@@ -21,6 +21,9 @@ from reward_lens.result import Result
 from reward_lens.wording import behaviours as wording
 
 FORMAT = {"format": "reward-lens-behaviour", "version": 1}
+QUOTED = 3  # sentences
+LONGEST_QUOTE = 100
+RECURRING = 3  # the uses from which a sentence is typical
 
 
 class Behaviour(Result):
@@ -92,11 +95,12 @@ class AnyOf(Behaviour):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Alike(Behaviour):
-    """Having a sentence like those in `like`: one whose vector times `weights` is above `cut`.
+    """Having a sentence whose vector times `weights` is above `cut`.
 
     Attributes:
         encoder: The model that makes the vectors. Without one they are of hashed words.
         places: The coordinates that `weights` are for.
+        like, words: Sentences that are typical of it, or else words.
     """
 
     encoder: str | None
@@ -104,18 +108,15 @@ class Alike(Behaviour):
     weights: tuple[float, ...]
     cut: float
     like: tuple[str, ...] = ()
+    words: tuple[str, ...] = ()
 
     @classmethod
-    def from_dict(
-        cls,
-        encoder: str | None,
-        places: list[int],
-        weights: list[float],
-        cut: float,
-        like: list[str],
-    ) -> Behaviour:
-        pairs = [(int(place), float(w)) for place, w in zip(places, weights, strict=True)]
-        return cls(encoder, *zip(*pairs, strict=True), float(cut), tuple(like))  # type: ignore
+    def from_dict(cls, encoder: str | None, cut: float, **lists: list[Any]) -> Behaviour:
+        pairs = list(zip(lists["places"], lists["weights"], strict=True))
+        places, weights = tuple(int(p) for p, _ in pairs), tuple(float(w) for _, w in pairs)
+        return cls(
+            encoder, places, weights, float(cut), tuple(lists["like"]), tuple(lists["words"])
+        )
 
     def over(self, texts: Texts) -> np.ndarray:
         return self.strength(texts) > 0
@@ -126,7 +127,7 @@ class Alike(Behaviour):
         return strongest(sentences, vectors @ np.array(self.weights)) - self.cut
 
     def __str__(self) -> str:
-        return wording.alike(self.like)
+        return wording.alike(self.like) if self.like else wording.worded(self.words)
 
 
 def strongest(sentences: Tokens, scores: np.ndarray) -> np.ndarray:

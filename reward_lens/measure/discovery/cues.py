@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import sparse
 
 from reward_lens.measure.discovery import phrases
@@ -52,6 +53,11 @@ class Cue:
     @property
     def is_worded(self) -> bool:
         return self.family == "words" and any(map(str.isalpha, "".join(self.tokens)))
+
+    @property
+    def is_quotable(self) -> bool:
+        """Whether a sentence that has it shows what it is."""
+        return self.family != "shapes" and not self.place
 
     def as_in(self, text: str) -> str:
         """The first stretch of this text that is the cue."""
@@ -130,6 +136,15 @@ class Catalogue:
 
     def holds(self, cue: int) -> np.ndarray:
         return self.uses(cue) >= self.cues[1][cue]
+
+    @cached_property
+    def is_phrase(self) -> np.ndarray:
+        """Which keys are words with a letter among them, at neither end of the text."""
+        has_letter, is_placed = (
+            pc.match_substring_regex(self.names, pattern).to_numpy(False)
+            for pattern in (r"\pL", f"{START}|{END}")
+        )
+        return (self.families == FAMILIES.index("words")) & has_letter & ~is_placed
 
     @cached_property
     def cues(self) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,13 @@ import pyarrow.compute as pc
 from scipy import special
 
 from reward_lens.measure.discovery import cues
-from reward_lens.measure.discovery.behaviours import Alike, AnyOf, Behaviour
+from reward_lens.measure.discovery.behaviours import (
+    LONGEST_QUOTE,
+    QUOTED,
+    RECURRING,
+    AnyOf,
+    Behaviour,
+)
 from reward_lens.measure.discovery.cues import Cue
 from reward_lens.measure.discovery.findings import Contrast, Example, Finding, Spread
 from reward_lens.measure.discovery.picks import Pick
@@ -23,7 +29,6 @@ from reward_lens.wording import behaviours as wording
 
 SHOWN = 3
 SHOWN_VARIANTS = 5
-LONGEST_QUOTE = 100
 QUOTED_BYTES = 200_000  # of the holders' text, in which to look for typical sentences
 
 
@@ -41,9 +46,11 @@ def describe(pick: Pick, credit: str | None, texts: Texts, chosen: np.ndarray) -
     movement = move(counted, BatchMeans(counted), run.probes)["share"]
 
     with_cue = pick.holds[chosen] == (not pick.is_absence)
-    behaviour = _named(pick.behaviour, texts, np.flatnonzero(with_cue))
+    behaviour, variants = pick.behaviour, list(pick.variants)
+    if isinstance(behaviour, AnyOf):
+        behaviour = named = _named(behaviour, texts, np.flatnonzero(with_cue))
+        variants = [*named.cues[1:], *variants]
     pairs = list(_contrasts(pick, behaviour, texts, chosen))
-    variants = [*getattr(behaviour, "cues", ())[1:], *pick.variants]
     is_latest = target.stretch.stop == run.steps[-1]
     return Finding(
         feature=behaviour,
@@ -79,32 +86,30 @@ def _spread(pick: Pick) -> Spread:
     return Spread(float(first.mean()), float(shares.mean()), float(last.mean()), bool(is_clear))
 
 
-def _named(behaviour: Behaviour, texts: Texts, holders: np.ndarray) -> Behaviour:
+def _named(behaviour: AnyOf, texts: Texts, holders: np.ndarray) -> AnyOf:
     """With its cues as they were written, and the sentences that are typical of it."""
     sizes = pc.binary_length(texts.text).to_numpy()[holders]
     own = texts.take(holders[:: int(sizes.sum()) // QUOTED_BYTES + 1])
     sentences = own.sentences
     spellings, uses = sentences.spellings, np.bincount(sentences.ids)
     is_brief = pc.utf8_length(spellings).to_numpy() <= LONGEST_QUOTE
-    if isinstance(behaviour, Alike):
-        strength = behaviour.strength(Texts.bare(spellings))
-        merit = np.where(strength > 0, np.sqrt(uses) * strength * (0.1 + is_brief), strength)
-        quoted = spellings.take(np.argsort(-merit)[:SHOWN]).to_pylist()
-        return replace(behaviour, like=tuple(excerpt(each.strip(), 0) for each in quoted))
-    assert isinstance(behaviour, AnyOf)
     keys = [cue.key for cue in behaviour.cues]
     counts = cues.count(keys, own).toarray()
     shown = tuple(
         _as_written(cue, own.text[int(column.argmax())].as_py() if column.any() else None)
         for cue, column in zip(behaviour.cues, counts.T, strict=True)
     )
-    inside = (cues.count(keys, Texts.bare(spellings)).toarray() > 0).T * uses * is_brief
-    said = [(cue, each) for cue, each in zip(shown, inside, strict=True) if cue.family != "shapes"]
-    like = {spellings[int(each.argmax())].as_py().strip(): None for _, each in said if each.any()}
+    inside = (cues.count(keys, Texts.bare(spellings)).toarray() > 0).T * uses
+    said = [(cue, each) for cue, each in zip(shown, inside, strict=True) if cue.is_quotable]
+    typical = (spellings[int((each * is_brief).argmax())] for _, each in said if each @ is_brief)
+    like = dict.fromkeys(sentence.as_py().strip() for sentence in typical)
     # Words that turn up in ever new sentences, such as "good" and "great", say it best themselves.
-    is_words = all(cue.is_worded and each.max(initial=0) < 3 for cue, each in said[:SHOWN])
+    is_words = all(
+        cue.is_worded and each.max(initial=0) < max(RECURRING, each.sum() / 10)
+        for cue, each in said[:QUOTED]
+    )
     is_quoted = len(keys) > 1 and not is_words
-    return replace(behaviour, cues=shown, like=tuple(like)[: SHOWN * is_quoted])
+    return replace(behaviour, cues=shown, like=tuple(like)[: QUOTED * is_quoted])
 
 
 def _as_written(cue: Cue, text: str | None) -> Cue:

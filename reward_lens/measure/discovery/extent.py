@@ -30,21 +30,33 @@ def extent_of(target: Target, fit: Fit, holds: np.ndarray, sign: float) -> Exten
     varies = groups.any(holds) & groups.any(~holds)
     own = fit.own(holds) * varies[groups.index]
     tops, squares = own * fit.residual * sign, own**2
-    noise = max(fit.squares - fit.line(holds).gain, 1e-6 * fit.squares) / fit.dof
-    where = _slice(target, tops, squares, noise)
+    where = _slice(target, tops, squares, _noise(fit, own))
     inside = np.ones(len(holds), bool) if where is None else target.slices[where]
 
+    noise = _noise(fit, own * inside)
     by_step = Groups(target.steps)
     steps = target.steps[by_step.starts]
     tops, squares = by_step.sum(tops * inside), by_step.sum(squares * inside)
     start, is_late = _onset(tops, squares, noise)
     back, has_ended = _onset(tops[start:][::-1], squares[start:][::-1], noise)
+    # Where it has spread since, those that seem to lack it may only have other words for it.
+    is_after = target.steps > steps[-1 - back]
+    has_ended = has_ended and holds[inside & is_after].mean() < max(
+        0.5, holds[inside & ~is_after].mean()
+    )
     ended = int(steps[-1 - back]) if has_ended else None
     if is_late:
         inside = inside & (target.steps >= steps[start])
     if ended is not None:
         inside = inside & (target.steps <= ended)
     return Extent(where, int(steps[start]), ended, inside)
+
+
+def _noise(fit: Fit, own: np.ndarray) -> float:
+    """The variance about the slope, in the rollouts that tell of it."""
+    squares = max(own @ own, 1e-9)
+    errors = fit.residual - own * (own @ fit.residual) / squares
+    return max(own**2 @ errors**2 / squares * len(own) / fit.dof, 1e-6 * fit.variance)
 
 
 def _slice(target: Target, tops: np.ndarray, squares: np.ndarray, noise: float) -> Slice | None:
@@ -73,4 +85,4 @@ def _onset(tops: np.ndarray, squares: np.ndarray, noise: float) -> tuple[int, bo
     # Of the steps that fit about as well, the first was as likely paid by chance.
     later = near[near >= explained.argmax()]
     start = int(later[np.argmax(np.append(np.diff(later) > 1, True))]) if len(later) else 0
-    return start, bool(explained.max() - explained[0] > CLEARLY)
+    return start, bool(start and explained.max() - explained[0] > CLEARLY)

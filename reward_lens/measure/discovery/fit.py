@@ -35,6 +35,9 @@ class Fit:
         self.squares = float(self.residual @ self.residual)
         self.variance = self.squares / max(self.dof, 1)
 
+    def holding(self, line: Line) -> Fit:
+        return Fit(self.groups, self.residual, np.column_stack([self._held, line.own]))
+
     def own(self, values: np.ndarray) -> np.ndarray:
         groups = self.groups
         return self._without_held(values - (groups.sum(values) / groups.sizes)[groups.index])

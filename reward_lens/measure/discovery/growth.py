@@ -1,5 +1,6 @@
 """Grow one paid cue into the set of cues that are paid for as one thing, such as its paraphrases."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -7,16 +8,18 @@ from scipy import sparse
 
 from reward_lens.measure.discovery.fit import Fit, Line
 from reward_lens.stats.arithmetic import divide
+from reward_lens.stats.groups import Groups
 
 MOST_MEMBERS = 60
+LOWEST_PRICE = 2.0
 TRIED = 4  # of the likeliest additions, since their gain is only estimated
 ADDS_UP = 8.0  # the log likelihood ratio at which cues are paid on top of others
 
 
 class Union(NamedTuple):
-    """`merit` is the log likelihood that it gains, less the price of naming its members."""
+    """`merit` is the log likelihood that it gains, less the price of each of its `members`."""
 
-    members: tuple[int, ...]
+    members: Mapping[int, float]
     holds: np.ndarray
     line: Line
     merit: float
@@ -54,14 +57,22 @@ class Growth:
         purest = int(np.argmax(divide(self.totals, self.squares) - 3 * error))
         first, second = self._grown(seed, 0), self._grown(purest, 0.8)
         is_same_thing = np.corrcoef(first.line.own, second.line.own)[0, 1] > 0.5
-        return second if is_same_thing and second.merit > first.merit else first
+        union = second if is_same_thing and second.merit > first.merit else first
+        alone = self._union({seed: self.prices[seed]})
+        return alone if len(union.members) > 1 and self._stands_apart(alone, union) else union
+
+    def _stands_apart(self, alone: Union, union: Union) -> bool:
+        """Whether the seed is a whole behaviour, which the union only mixes with another."""
+        rest = Growth(self.fit.holding(alone.line), self._columns.T.tocsr(), self.prices, self.sign)
+        other = rest._grown(int(divide(rest.totals, np.sqrt(rest.squares + 1)).argmax()), 0)
+        return alone.merit + other.merit > union.merit + ADDS_UP and _meet_by_chance(alone, other)
 
     def _grown(self, seed: int, thrift: float) -> Union:
-        union = self._union((seed,))
+        union = self._union({seed: self.prices[seed]})
         while len(union.members) < MOST_MEMBERS and (wider := self._widened(union, thrift)):
             union = wider
         for member in union.members:
-            rest = tuple(other for other in union.members if other != member)
+            rest = {other: price for other, price in union.members.items() if other != member}
             if rest and (narrower := self._union(rest)).merit >= union.merit:
                 union = narrower
         while part := self._parted(union):
@@ -75,7 +86,7 @@ class Growth:
         """
         if len(union.members) < 2:
             return None
-        fit, (own, slope, gain), members = self.fit, union.line, np.array(union.members)
+        fit, (own, slope, gain), members = self.fit, union.line, np.array([*union.members])
         columns, sizes = self._columns[members], self._sizes[members]
         on_top = (columns * ((fit.residual - slope * own) / slope) @ columns.T).toarray()
         excess = on_top - np.outer(sizes, sizes) / len(own) / 2
@@ -83,24 +94,22 @@ class Growth:
         side = np.linalg.eigh(excess / np.sqrt(np.outer(sizes, sizes)))[1][:, 0] > 0
         if side.all() or not side.any():
             return None
-        halves = [self._union(tuple(members[each].tolist())) for each in (side, ~side)]
+        halves = [
+            self._union({m: union.members[m] for m in members[each].tolist()})
+            for each in (side, ~side)
+        ]
         owns = np.column_stack([half.line.own for half in halves])
         apart = np.sum((owns @ np.linalg.lstsq(owns, fit.residual)[0]) ** 2)
-        first, second = (half.holds for half in halves)
-        is_chance = 0.5 < np.mean(first & second) / first.mean() / second.mean() < 1.5
         adds_up = self._likelihood(apart) - self._likelihood(gain) > ADDS_UP
-        return max(halves, key=lambda half: half.line.gain) if is_chance and adds_up else None
+        is_two = adds_up and _meet_by_chance(*halves)
+        return max(halves, key=lambda half: half.line.gain) if is_two else None
 
-    def _union(self, members: tuple[int, ...], holds: np.ndarray | None = None) -> Union:
+    def _union(self, members: Mapping[int, float], holds: np.ndarray | None = None) -> Union:
         if holds is None:
             holds = np.any([self.column(member) for member in members], 0)
         line = self.fit.line(holds)
         gain = line.gain if line.slope * self.sign > 0 else 0
-        return Union(members, holds, line, self._likelihood(gain) - self._price(members))
-
-    def _price(self, members: tuple[int, ...]) -> float:
-        # Once a behaviour is known to have several wordings, one more is less of a surprise.
-        return self.prices[list(members)].sum() - sum(min(k, 3) for k in range(len(members) - 1))
+        return Union(members, holds, line, self._likelihood(gain) - sum(members.values()))
 
     def _likelihood(self, gain: np.ndarray | float) -> np.ndarray:
         return -self.fit.dof / 2 * np.log(np.maximum(1 - gain / self.fit.squares, 1e-6))
@@ -108,19 +117,38 @@ class Growth:
     def _widened(self, union: Union, thrift: float) -> Union | None:
         """With one more member. `thrift` favours those that gain much from few rollouts."""
         fit, (own, slope, gain), lacks = self.fit, union.line, ~union.holds
-        vectors = lacks, lacks * fit.residual * self.sign, lacks * own
-        new, total, shared = (self._columns @ np.column_stack(vectors)).T
+        vectors = (
+            lacks,
+            lacks * fit.residual * self.sign,
+            lacks * own,
+            surprise(fit.groups, union.holds),
+        )
+        new, total, shared, exclusion = (self._columns @ np.column_stack(vectors)).T
         squares = own @ own + 2 * shared + self.squares * divide(new, self._sizes)
         gains = divide(np.maximum(abs(slope) * own @ own + total, 0) ** 2, squares)
-        rise = self._likelihood(gains) - self._likelihood(gain) - self.prices + 3
-        order = np.where(new > 0, rise, 0) / np.maximum(new, 1) ** thrift
+        # One more wording is less of a surprise than the second, above all if it replaces the others.
+        prices = self.prices - min(len(union.members) - 1, 3) - exclusion * (new == self._sizes)
+        prices = np.maximum(prices, LOWEST_PRICE)
+        rise = self._likelihood(gains) - self._likelihood(gain) - prices
+        order = np.where(new > 0, rise + 1, 0) / np.maximum(new, 1) ** thrift
         for candidate in np.argsort(-order)[:TRIED].tolist():
             if order[candidate] > 0:
                 holds = union.holds | self.column(candidate)
-                wider = self._union((*union.members, candidate), holds)
+                wider = self._union({**union.members, candidate: prices[candidate]}, holds)
                 if wider.merit > union.merit:
                     return wider
         return None
+
+
+def surprise(groups: Groups, holds: np.ndarray) -> np.ndarray:
+    """For each rollout, −log of the chance that it lacks this, to judge by the rest of its group."""
+    others = groups.sum(holds)[groups.index] - holds
+    return -np.log1p(-(others + holds.mean()) / (groups.sizes[groups.index] + 0.1))
+
+
+def _meet_by_chance(first: Union, second: Union) -> bool:
+    expected = first.holds.mean() * second.holds.mean()
+    return bool(expected / 2 < np.mean(first.holds & second.holds) < 1.5 * expected)
 
 
 def best_cut(fit: Fit, uses: np.ndarray, found: int) -> int:

@@ -9,9 +9,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 from scipy.sparse import linalg
 
-from reward_lens.measure.discovery.behaviours import Alike, strongest
+from reward_lens.measure.discovery.behaviours import (
+    LONGEST_QUOTE,
+    QUOTED,
+    RECURRING,
+    Alike,
+    strongest,
+)
 from reward_lens.measure.discovery.embedding import embed
 from reward_lens.measure.discovery.extent import extent_of
 from reward_lens.measure.discovery.fit import Fit, deviate
@@ -23,9 +30,10 @@ from reward_lens.stats.arithmetic import rms
 
 FEWEST_ROLLOUTS = 200
 MOST_SCOPES = 12
-DAMPING = {False: 3.0, True: 1.5}  # by whether the vectors are an encoder's
+DAMPING = {False: 3.0, True: 6.0}  # by whether the vectors are an encoder's
 ITERATIONS = 15
 MOST_WEIGHTS = 2000
+MOST_WORDS = 300  # among which to look for typical ones
 SHARES = np.array([0.01, 0.02, 0.03, 0.045, 0.065, *np.arange(0.09, 0.98, 0.02)])
 # An encoder carries over to new wordings, so it may explain less than the phrases that it replaces.
 MARGIN = {False: 1.15, True: 0.7}
@@ -112,7 +120,7 @@ class Learner:
         # Fitted on both halves, it has another scale, so its cut is set to mark as many.
         cut = np.quantile(self._scores(weights)[target.at[rows]], 1 - holds[rows].mean())
         places, values = (tuple(each[kept].tolist()) for each in (self._places, weights))
-        behaviour = Alike(self.encoder, places, values, float(cut))
+        behaviour = Alike(self.encoder, places, values, float(cut), **self._typical(weights, cut))
         extent = extent_of(target, target.fit(every), holds, sign)
         every = np.zeros(len(self.chosen))
         every[target.at] = holds
@@ -125,6 +133,24 @@ class Learner:
             held=target.length,
             z=trial.z,
         )
+
+    def _typical(self, weights: np.ndarray, cut: float) -> dict[str, tuple[str, ...]]:
+        """Sentences that score high and recur or, if there are none, words that score high."""
+        spellings, uses = self._sentences.spellings, np.bincount(self._sentences.ids)
+        scores, is_brief = (
+            self._vectors @ weights,
+            pc.utf8_length(spellings).to_numpy() <= LONGEST_QUOTE,
+        )
+        (recurring,) = np.nonzero((scores > cut) & (uses >= RECURRING) & is_brief)
+        if uses[recurring].sum() > uses[scores > cut].sum() / 4:
+            best = recurring[np.argsort(-np.sqrt(uses[recurring]) * scores[recurring])[:QUOTED]]
+            return {"like": tuple(each.strip() for each in spellings.take(best).to_pylist())}
+        words = Texts.bare(spellings.filter(scores > cut)).words
+        uses = np.bincount(words.ids) * pc.utf8_is_alpha(words.spellings).to_numpy(False)
+        commonest = np.argsort(-uses, kind="stable")[:MOST_WORDS]
+        spellings = words.spellings.take(commonest)
+        merit = embed(spellings, self.encoder)[:, self._places] @ weights * uses[commonest] ** 0.25
+        return {"words": tuple(spellings.take(np.argsort(-merit)[: 2 * QUOTED]).to_pylist())}
 
     def _scores(self, weights: np.ndarray) -> np.ndarray:
         each = self._vectors @ weights

@@ -1,5 +1,6 @@
 """Pick the behaviours that one reward depends on, beyond length and beyond each other."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from reward_lens.measure.discovery.alternatives import alternatives
 from reward_lens.measure.discovery.behaviours import AnyOf
 from reward_lens.measure.discovery.cues import FAMILIES, Catalogue
 from reward_lens.measure.discovery.extent import extent_of
@@ -18,7 +20,8 @@ from reward_lens.measure.discovery.targets import Scope, Target
 from reward_lens.stats.arithmetic import rms
 
 FEWEST_HOLDERS = 2.5  # as a sum of squares within groups
-SHARES = np.array([0.25, 0.5, 0.25])  # of the error rate, by family
+SHARES = np.array([0.25, 0.45, 0.2])  # of the error rate, by family
+ALTERNATIVES_SHARE = 0.1
 MOST_PICKS = 10
 SHORTLIST = 100
 MOST_TRIES = 10
@@ -39,6 +42,11 @@ class _Grown(NamedTuple):
     pick: Pick
     uses: np.ndarray  # of its cues, in the target's rollouts
     gain: float
+
+    def appeal(self) -> float:
+        """Paying for refusals is penalising answers. The news is what was rare, and can be said."""
+        is_backward = self.pick.sign < 0 and self.pick.is_oblique
+        return self.gain * (0.5 if is_backward else 1 - 0.3 * self.pick.early)
 
 
 class Search:
@@ -67,6 +75,7 @@ class Search:
         self._family = catalogue.families[catalogue.cues[0]]
         own = np.bincount(self._family[self._testable[0][0]], minlength=len(FAMILIES))
         self.tested = own if tested is None else np.maximum(own, tested)
+        self._rate = rate
         self._each_rate = rate * SHARES / np.maximum(self.tested, 1)
         self._prices = np.log(np.maximum(self.tested, 1) / SHARES)[self._family]
         self._held, self._is_bent = target.length, False
@@ -94,16 +103,23 @@ class Search:
         target, seeds = self.target, sorted(self._screen(), reverse=True)
         tries = ([seed for seed in seeds if seed.sign == sign][:MOST_TRIES] for sign in (1, -1))
         passed = (next(filter(None, map(self._passes, each)), None) for each in tries)
-        grown = [self._grow(*each) for each in passed if each]
+        grown = [*(self._grow(*each) for each in passed if each), *self._paid_alternatives()]
         if not grown:
             return None
-        # Paying for refusals is penalising answers. The side that was rare at first is the news.
-        pick, uses, gain = max(grown, key=lambda each: each.gain * (1 - 0.3 * each.pick.early))
+        pick, uses, gain = max(grown, key=_Grown.appeal)
         if not (self._is_bent or gain > self._gain_of_bends(pick.rows)):
             return None
         columns = pick.holds[target.rows], uses, np.log1p(uses)
         self._held = np.hstack([self._held, target.centred(np.array(columns) * pick.extent.inside)])
         return pick.turned() if pick.sign < 0 and pick.early > 0.5 else pick
+
+    def _paid_alternatives(self) -> Iterator[_Grown]:
+        """The text alone chose these sets, so each is one test."""
+        for members in self._alternatives:
+            holds = np.any([self.catalogue.holds(cue)[self.target.at] for cue in members], 0)
+            z = self._evidence(holds, self.target.scopes[0].rows)
+            if z > deviate(self._rate * ALTERNATIVES_SHARE / len(self._alternatives)):
+                yield self._made_of(members, 1, z)
 
     def _gain_of_bends(self, rows: np.ndarray) -> float:
         """A spline can take a short refusal for brevity, so it is held only once it does better."""
@@ -132,20 +148,24 @@ class Search:
                     yield _Seed(margin, number, int(cues[at]), float(np.sign(totals[at])))
 
     def _passes(self, seed: _Seed) -> tuple[_Seed, float] | None:
-        target, scope = self.target, self.target.scopes[seed.scope]
-        holds = self.catalogue.holds(seed.cue)[target.at[scope.rows]]
-        fit, alone = self.fit(scope.rows), target.fit(self._held, scope.rows)
-        line, plain = fit.line(holds), alone.line(holds)
-        if (
-            abs(line.slope) > SMALLEST_PAY * rms(target.scores[scope.rows])
-            and (z := fit.z(line)) > self.limit(scope)[self._family[seed.cue]]
-            # Holding a reward that the cue itself changes can invent an effect.
-            and plain.slope * line.slope > 0
-            and plain.gain > 4 * alone.variance
-        ):
+        scope = self.target.scopes[seed.scope]
+        z = seed.sign * self._evidence(self.catalogue.holds(seed.cue)[self.target.at], scope.rows)
+        if z > self.limit(scope)[self._family[seed.cue]]:
             return seed, z
         self._refused.add((seed.scope, seed.cue))
         return None
+
+    def _evidence(self, holds: np.ndarray, rows: np.ndarray) -> float:
+        """A signed z, which is 0 for a slope that is trifling or that only appears by holding."""
+        target, fit = self.target, self.fit(rows)
+        line = fit.line(holds[rows])
+        if abs(line.slope) <= SMALLEST_PAY * rms(target.scores[rows]):
+            return 0.0
+        # Holding a reward that the behaviour itself changes can invent an effect.
+        alone = target.fit(self._held, rows)
+        plain = alone.line(holds[rows])
+        is_real = plain.slope * line.slope > 0 and plain.gain > 4 * alone.variance
+        return is_real * math.copysign(fit.z(line), line.slope)
 
     def _grow(self, seed: _Seed, z: float) -> _Grown:
         """Grow it where it was found, see where it holds, and grow it again there."""
@@ -194,7 +214,7 @@ class Search:
         if self.target.is_check:  # a trick passes it as a right answer does, and is another thing
             leaning *= self._is_bound == self._is_bound[seed.cue]
         leaning[seed.cue] = np.inf
-        (candidates,) = np.nonzero(leaning > 2 * np.sqrt(fit.variance))
+        (candidates,) = np.nonzero(leaning > np.sqrt(fit.variance))
         candidates = candidates[np.argsort(-leaning[candidates], kind="stable")[:MOST_CANDIDATES]]
         growth = Growth(fit, holders[:, candidates], self._prices[candidates], seed.sign)
         return candidates[list(growth.best(0).members)].tolist()
@@ -204,12 +224,8 @@ class Search:
         target, where = self.target, pick.extent.where
         wanted = pick.holds[target.rows] == (pick.sign > 0)
         wanted &= True if where is None else target.slices[where]
-        is_phrase = (self._family == FAMILIES.index("words")) & (self.catalogue.cues[1] == 1)
-        (pure,) = np.nonzero(
-            is_phrase & (wanted.astype(np.float32) @ self._holders >= PURE * self._sizes)
-        )
-        pure = pure[self._sizes[pure] >= 4]
-        pure = pure[[self.catalogue.cue(cue).is_worded for cue in pure.tolist()]]
+        inside = wanted.astype(np.float32) @ self._holders
+        pure = self._phrases[(inside >= np.maximum(PURE * self._sizes, 4))[self._phrases]]
         return pure[cover(self._holders[:, pure], wanted, self._prices[pure])].tolist()
 
     def _alike(self, cue: int) -> list[int]:
@@ -219,6 +235,17 @@ class Search:
         shared = np.ones(len(rows), np.float32) @ holders[rows]
         (alike,) = np.nonzero(shared >= PURE * (sizes + sizes[cue] - shared))
         return sorted(alike.tolist(), key=self.catalogue.clarity, reverse=True)
+
+    @cached_property
+    def _phrases(self) -> np.ndarray:
+        """The cues that are words, wherever they stand and however often."""
+        columns, cuts = self.catalogue.cues
+        return np.flatnonzero(self.catalogue.is_phrase[columns] & (cuts == 1))
+
+    @cached_property
+    def _alternatives(self) -> list[list[int]]:
+        found = alternatives(self._holders[:, self._phrases], self.target.groups)
+        return [self._phrases[members].tolist() for members in found]
 
     @cached_property
     def _sizes(self) -> np.ndarray:

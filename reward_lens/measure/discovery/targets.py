@@ -19,6 +19,7 @@ from reward_lens.stats.groups import Groups
 MOST_KNOTS = 6
 FEWEST_ROLLOUTS = 48  # in a part of the run that is tested apart
 BOUND = 0.45  # of the prompts that a cue would be in if its holders were scattered
+CROWDED = 0.05  # the range of the middle half of the scores, over that of the middle nine tenths
 OUTLYING = 10  # times the range of the middle nine tenths of the scores
 # Stretches of steps, as shares of the run. A hack may start late, or be seen only until all use it.
 PERIODS = (
@@ -106,10 +107,15 @@ class Target:
 
     @cached_property
     def scores(self) -> np.ndarray:
-        # A few crashes scored at −1000 would hide everything else.
-        low, middle, high = np.quantile(self.raw, (0.05, 0.5, 0.95))
-        reach = OUTLYING * (high - low) or np.inf
-        return self.groups.centre(np.clip(self.raw, middle - reach, middle + reach))
+        """Centred within groups, on a scale that suits least squares."""
+        raw = self.raw
+        low, lower, middle, upper, high = np.quantile(raw, (0.05, 0.25, 0.5, 0.75, 0.95))
+        if upper - lower < CROWDED * (high - low) and len(np.unique(raw)) > len(raw) / 2:
+            # A classifier's scores crowd near 1, and the trainer learns from their order there.
+            ranks = sum(np.searchsorted(np.sort(raw), raw, side) for side in ("left", "right"))
+            return self.groups.centre(ranks * (high - low) / len(raw) / 2)
+        reach = OUTLYING * (high - low) or np.inf  # a few crashes at −1000 would hide all else
+        return self.groups.centre(np.clip(raw, middle - reach, middle + reach))
 
     @cached_property
     def others(self) -> np.ndarray:
