@@ -19,10 +19,11 @@ from reward_lens.record.schema import METRICS, REWARD, ROLLOUTS, WEIGHT
 from reward_lens.record.settings import Settings
 from reward_lens.recorder import resuming
 from reward_lens.recorder.language import given
+from reward_lens.recorder.language.examiner import Alert
 from reward_lens.recorder.language.logged import batch_metrics
 from reward_lens.recorder.language.messages import LARGEST_DATUM, word_columns
 from reward_lens.recorder.language.metrics import Row, given_rows
-from reward_lens.recorder.language.watch import Alert, Watch
+from reward_lens.recorder.language.watch import Watch
 from reward_lens.recorder.options import OnWarning, check_on_warning
 from reward_lens.recorder.session import Session, warn
 from reward_lens.stats.advantage import GRPO, advantage_parts

@@ -12,9 +12,9 @@ from reward_lens.probe import optimizer, shards, weights
 from reward_lens.record import Record
 from reward_lens.record.settings import Settings
 from reward_lens.recorder.cores import Cores, clip_factor, joined_core
+from reward_lens.recorder.language.examiner import Alert
 from reward_lens.recorder.language.metrics import given_rows
 from reward_lens.recorder.language.recorder import LanguageRecorder
-from reward_lens.recorder.language.watch import Alert
 from reward_lens.recorder.options import Options
 from reward_lens.recorder.schedule import digest_stride
 from reward_lens.recorder.session import Session
