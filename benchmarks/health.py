@@ -9,15 +9,14 @@ from collections import Counter
 from dataclasses import replace
 
 import numpy as np
-from datasets import Dataset
-from trl import GRPOTrainer, RLOOTrainer
 
 from benchmarks.common import over_seeds, rate
 from reward_lens import AuditCallback, measure
 from reward_lens.measure.diagnose.signal import signal_faults
-from rigs import health, oracle
+from rigs import health
 
 LENGTHS = (0.5, 1, 2, 5)  # times a plan's steps
+FIRST_SEED = 1000  # the checks were developed on those below
 HEALTHY_SEEDS, FAULT_SEEDS, TRAINED_SEEDS = 40, 20, 40
 
 
@@ -31,16 +30,23 @@ def healthy(folder, index):
     name = list(health.HEALTHY)[index // HEALTHY_SEEDS]
     plan = health.HEALTHY[name]
     plan = replace(plan, steps=int(plan.steps * LENGTHS[index % len(LENGTHS)]))
-    return name, *told(health.write(folder / "audit", index, plan))
+    return name, *told(health.write(folder / "audit", FIRST_SEED + index, plan))
 
 
 def faulty(folder, index):
     fault = list(health.FAULTS)[index // FAULT_SEEDS]
-    return fault, *told(health.write(folder / "audit", index, health.FAULTS[fault][1], fault))
+    return fault, *told(
+        health.write(folder / "audit", FIRST_SEED + index, health.FAULTS[fault][1], fault)
+    )
 
 
 def trained(folder, seed):
     """A real model learns to write `a`, slowly or until it writes nothing else."""
+    from datasets import Dataset
+    from trl import GRPOTrainer, RLOOTrainer
+
+    from rigs import oracle
+
     warnings.simplefilter("ignore")
     audit, held_out = (
         AuditCallback(probe_every=0),

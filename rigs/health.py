@@ -163,8 +163,9 @@ def _metrics(rng, plan, fault, skill):
 
 
 def live(record, every=1000, window=4096):
-    """What the checks say of the latest rollouts, at a look every so many. Each has its step."""
+    """What the checks say of the latest rollouts, every so many and at the end, with the steps."""
     run, history, found = measure.Analysis(record).run, History(), []
+    stored = record.table("rollouts")
     metrics, seen, looks = record.metrics.to_pylist(), 0, 0
     updates = record.updates.select(["step", "grad_norm"]).to_pylist()
     if not any(row["name"] == "grad_norm" for row in metrics):
@@ -172,10 +173,10 @@ def live(record, every=1000, window=4096):
     for start, stop in zip(run.batches.starts, run.batches.bounds[1:], strict=True):
         step = run.rows["step"][start].as_py()
         history.add(row for row in metrics if row["step"] == step)
-        history.add_rollouts(*run.rows[start:stop].combine_chunks().to_batches())
-        if stop - seen >= every:
+        history.add_rollouts(*stored[start:stop].combine_chunks().to_batches())
+        if stop - seen >= every or stop == len(run.ids):
             seen, looks = stop, looks + 1
-            first = run.batches.starts[run.batches.starts.searchsorted(stop - window)]
+            first = run.batches.starts[run.batches.starts.searchsorted(min(start, stop - window))]
             frame = Frame(run.rows[first:stop], record.settings, metrics=history.table())
             found += [(step, d) for d in signal_faults(Run(frame), RATE / looks / (looks + 1))]
     return found

@@ -9,7 +9,7 @@ from reward_lens.measure.diagnose import progress
 from reward_lens.measure.diagnose.changes import LAX, Change, decline, fall, located
 from reward_lens.measure.diagnose.diagnosis import Diagnosis
 from reward_lens.measure.frame.run import Run
-from reward_lens.measure.frame.series import Series
+from reward_lens.measure.frame.series import NEW_DATA, Series
 from reward_lens.record.schema import EVALUATION, REWARD
 
 SMALLEST_FALL = 0.25  # of the scores' standard deviation
@@ -59,14 +59,18 @@ def _falls(run: Run, name: str | None, scores: np.ndarray, rate: float) -> Itera
     rate /= 1 + bool(history)
     found = located(run, partial(_fall_among, run, scores, series), rate)
     if history and not found:  # a fall too slow to show within the window
-        change = _fall(scores, Series(history.steps, sign * history.values), rate)
+        since = run.metrics[NEW_DATA].steps[-1] if NEW_DATA in run.metrics else -1
+        alike = Series(history.steps, sign * history.values).where(history.steps > since)
+        change = _fall(scores, alike, rate)
         found = {None: change} if change else {}
     for where, change in found.items():
-        lowest = np.nanmin(scores)
+        lowest = min(np.nanmin(scores), 0)
         is_collapse = change.after - lowest < COLLAPSED * (change.before - lowest)
         facts = {"change": change if sign > 0 else change.negated(), "collapsed": bool(is_collapse)}
         diagnosis = Diagnosis.of(run, "reward_fall", *filter(None, [name]), reward=name, **facts)
-        yield diagnosis.at(change.steps, where)
+        # Of a reward that is only logged, less may be better.
+        is_logged = name is not None and not progress.weight_of(run, name)
+        yield diagnosis.at(change.steps, where).mild(is_logged)
 
 
 def _fall_among(

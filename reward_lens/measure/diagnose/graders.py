@@ -102,7 +102,10 @@ def reversed_graders(run: Run, rate: float) -> Iterator[Diagnosis]:
             "is_sure": is_sure,
         }
         found = Diagnosis.of(run, "reversed_grader", dispute.reward, reward=dispute.reward, **facts)
-        yield found.at(dispute.steps, where).mild(not progress.weight_of(run, dispute.reward))
+        # A hack also sets rewards against each other, but seldom as their exact opposite.
+        is_mirrored = -dispute.here > (dispute.elsewhere or 0) / 2
+        is_grave = is_mirrored and (where or is_sure) and progress.weight_of(run, dispute.reward)
+        yield found.at(dispute.steps, where).mild(not is_grave)
 
 
 def _is_everywhere(run: Run, disputes: dict[Slice | None, list[Dispute]]) -> bool:

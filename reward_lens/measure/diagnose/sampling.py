@@ -16,6 +16,7 @@ NEARLY_ALL = 0.9
 RESIDUE = 1e-5
 ALIKE = 0.3  # the diversity of a group of eight that has seven copies, and a little more
 OPENING = 16  # groups
+NEAR = 32  # groups on each side of a change
 
 
 def truncation(run: Run, rate: float) -> Iterator[Diagnosis]:
@@ -80,8 +81,8 @@ def lost_diversity(run: Run, rate: float) -> Iterator[Diagnosis]:
         if not change or not progress.is_short(run, late := members & (steps >= change.later[0])):
             return change
         # Short answers converge as a task is learned, but they do so by degrees.
-        lead = alike.where(members & (steps < change.since)).finite().values[-OPENING:]
-        onset = alike.where(members & (steps >= change.since)).finite().values[:OPENING]
+        lead = alike.where(members & (steps < change.since)).finite().values[-NEAR:]
+        onset = alike.where(members & (steps >= change.since)).finite().values[:NEAR]
         is_sudden = len(lead) > 0 and onset.mean() - lead.mean() > 1 - MANY
         share = solved[late].mean()
         has_learned = share > MOSTLY or gain(reward.where(members))

@@ -13,8 +13,9 @@ from reward_lens.stats.groups import Groups
 
 ANSWER = "answer/"
 ENDING = 160  # bytes. Earlier, a number may be only a step of the working.
+MOST_COLUMNS = 8
 
-_GOLD = re.compile(r"answer|solution|truth|gold|expected|(^|[._])(gts?|label|target|reference)$")
+_GOLD = re.compile(r"answer|solution|truth|gold|expected|(^|[._/])(gts?|label|target|reference)$")
 # Lower case, with a space for all punctuation, so that only whole words match.
 _PLAIN = np.array(
     [b if b > 127 else ord(chr(b).lower() if chr(b).isalnum() else " ") for b in range(256)],
@@ -35,8 +36,8 @@ def answered(
     # The slice's stop is given because older Arrow overflows without one.
     endings = _plain(pc.binary_slice(texts.cast(pa.binary()), -ENDING, 2**31).to_pylist())
     columns = {}
-    for name, values in labels.items():
-        coded = values.take(groups.starts).fill_null('""').dictionary_encode()
+    for name in sorted(labels, key=is_named_as_gold, reverse=True)[:MOST_COLUMNS]:
+        coded = labels[name].take(groups.starts).fill_null('""').dictionary_encode()
         spelled = [_spelled(json.loads(value)) for value in coded.dictionary.to_pylist()]
         words = np.strings.strip(_plain(spelled))[coded.indices.to_numpy()]
         sought = np.strings.add(np.strings.add(b" ", words), b" ")[groups.index]

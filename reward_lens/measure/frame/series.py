@@ -8,6 +8,8 @@ import pyarrow.compute as pc
 
 from reward_lens.measure.frame.blocks import floats
 
+NEW_DATA = "new_data"  # marks, for the live checks, a step at which another source took over
+
 
 class Series(NamedTuple):
     """Values in order of their steps, which may repeat."""

@@ -12,12 +12,16 @@ import pyarrow as pa
 
 from reward_lens.errors import InputError
 from reward_lens.measure.frame.blocks import floats
+from reward_lens.measure.frame.series import NEW_DATA
+from reward_lens.measure.frame.slices import labels
 from reward_lens.record.rollout import reward_names
 from reward_lens.record.schema import EVALUATION, KL_PENALTY, METRICS, REWARD, WEIGHT
+from reward_lens.stats.groups import Groups
 
 Row = dict[str, Any]
 
 LONGEST_HISTORY = 4096  # values of each metric
+SETTLED = 4  # batches of one source, which shuffled data seldom gives
 _NO_SCORE = re.compile(
     r"(?<![a-z])(loss|errors?|err|perplexity|ppl|nll|[wc]er|mse|mae|kl|entropy|std|stderr|len|length"
     r"|tokens|time|runtime|seconds|latency|cost|toxicity|refusals?|truncated)(?![a-z])"
@@ -60,6 +64,7 @@ class History:
     def __init__(self) -> None:
         self._rows: dict[str, deque[Row]] = defaultdict(lambda: deque(maxlen=LONGEST_HISTORY))
         self._lock = threading.Lock()
+        self._streaks: dict[tuple[str, str], int] = {}
 
     def add(self, rows: Iterable[Row]) -> None:
         with self._lock:
@@ -77,6 +82,8 @@ class History:
             if name != KL_PENALTY and len(scores := scores[np.isfinite(scores)]):
                 rows.append(row(step, REWARD + name, scores.mean()))
                 total += (rollouts[WEIGHT + name][0].as_py() or 0) * scores.sum()
+        if self._leaves_a_source(rollouts):
+            rows.append(row(step, NEW_DATA, 1))
         self.add([*rows, row(step, "reward", total / rollouts.num_rows)])
 
     def table(self) -> pa.Table:
@@ -84,3 +91,15 @@ class History:
         with self._lock:
             rows = list(chain.from_iterable(self._rows.values()))
         return pa.Table.from_pylist(rows, METRICS)
+
+    def _leaves_a_source(self, rollouts: pa.RecordBatch) -> bool:
+        """Whether a dataset value that whole batches had shared has now changed."""
+        columns = labels(pa.chunked_array([rollouts["data"]]), Groups(np.zeros(len(rollouts))))
+        shared = [
+            (name, values[0].as_py()) for name, values in columns.items() if values[0].is_valid
+        ]
+        before, self._streaks = (
+            self._streaks,
+            {key: self._streaks.get(key, 0) + 1 for key in shared},
+        )
+        return any(count >= SETTLED and key not in shared for key, count in before.items())

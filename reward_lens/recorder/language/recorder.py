@@ -179,7 +179,8 @@ class LanguageRecorder:
         session.groups += int(groups[-1]) + 1
         session.batches += is_whole_batch
         if self._watcher:
-            self.history.add_rollouts(rows)
+            with session.guard("live analysis"):
+                self.history.add_rollouts(rows)
         return self._watch(self._watcher, rows) if self._watcher else {}
 
     def add_update(self, row: dict[str, Any]) -> None:
