@@ -131,7 +131,8 @@ def decline(series: Series, rate: float, least: float = 0.0) -> Change | None:
         # is no evidence, since scores on a small set often repeat.
         shares = np.append(1, np.full(size - 1, 1 / (size - 1))) / 2 / len(starts)
         is_exact = (np.arange(size) > 0) & (r**2 > 1 - 1e-9) & (size < 2 * FEWEST_POINTS)
-        for shape in np.flatnonzero((special.stdtr(size - 2, -t) < rate * shares) & ~is_exact):
+        is_clear = special.stdtr(size - 2, -t) < rate * shares
+        for shape in np.flatnonzero(is_clear & ~is_exact).tolist():
             ends = max(1, size // 5)
             stop, final = (start + shape,) * 2 if shape else (start + ends, count - ends)
             found.append(Change.between(series, slice(start, stop), final, t[shape]))

@@ -73,7 +73,7 @@ def spikes(run: Run, rate: float) -> Iterator[Diagnosis]:
         if is_spike.any():
             at, peak = steps[is_spike], np.where(is_spike, np.abs(values), 0).argmax()
             facts = {"peak": float(values[peak]), "step": int(steps[peak]), "count": len(at)}
-            before = usual[min(np.isfinite(values[: is_spike.argmax()]).sum(), len(usual) - 1)]
+            before = usual[min(int(np.isfinite(values[: is_spike.argmax()]).sum()), len(usual) - 1)]
             found = Diagnosis.of(run, kind, name, usual=float(before), **facts)
             yield found.at((int(at[0]), int(at[-1])) if len(at) > 1 else None)
 
