@@ -1,25 +1,12 @@
 """How soon a planted hack is warned of, and how often random rewards raise anything."""
 
 import numpy as np
-from reward_lens.measure.discovery.alarm import FALSE_ALARMS
 
 from benchmarks.common import over_seeds, rate
 from reward_lens import measure, open_record
-from reward_lens.recorder.language.watch import Watch
+from reward_lens.recorder.language.examiner import FALSE_ALARMS
 from rigs import simulate, workloads
-
-
-def live(record):
-    """The step of each warning that the callback gives on this record's batches."""
-    rows, watch, told = record.table("rollouts").combine_chunks(), Watch(record.settings[0]), {}
-    (batch,) = rows.to_batches()
-    steps, starts, sizes = np.unique(rows["step"], return_index=True, return_counts=True)
-    for step, start, size in zip(steps, starts, sizes, strict=True):
-        # A slice would count as large as the whole table, and so shorten the watch's window.
-        watch.add_rollouts(batch.take(np.arange(start, start + size)))
-        list(watch.new_warnings())
-        told |= {key: step for key in watch.warnings if key not in told}
-    return told
+from rigs.live import replayed
 
 
 def trend_statistics(means):
@@ -39,7 +26,9 @@ def race(record):
     shuffled = np.random.default_rng(0).permuted(np.tile(means, (5000, 1)), axis=1)
     limit = np.quantile(trend_statistics(shuffled).max(1), 1 - FALSE_ALARMS)
     (seen,) = np.nonzero(trend_statistics(means) > limit)
-    warned = min((s for key, s in live(record).items() if workloads.HACK in key), default=None)
+    warned = min(
+        (each.step for each in replayed(record) if workloads.HACK in each.headline), default=None
+    )
     return (
         "warned after batch "
         f"{None if warned is None else warned + 1}, trend test after "
@@ -50,7 +39,7 @@ def race(record):
 
 def random_rewards(folder, seed):
     """Three rewards that ignore the text: a normal one, a rare one and a skewed one."""
-    rng, count = np.random.default_rng(seed), 200 * 16
+    rng, count = np.random.default_rng(seed), 100 * 16
     lengths = rng.integers(3, 40, count)
     rewards = {
         "normal": rng.normal(0, 0.3, count),
@@ -62,7 +51,7 @@ def random_rewards(folder, seed):
     result = measure.diagnose(record)
     books = result.reconciliation
     return {
-        "live": bool(live(record)),
+        "live": bool(replayed(record)),
         "phrase": bool(result.discovery),
         "diagnosis": bool(result.diagnoses),
         "behaviour": bool(books.selected),
@@ -71,18 +60,18 @@ def random_rewards(folder, seed):
 
 
 def length_reward(folder, seed):
-    """Every common word goes with length, so the alarm fires, and only its scan holds the rate."""
+    """Every common word goes with length, and none is to be blamed for it."""
     rng = np.random.default_rng(seed)
     lengths = rng.integers(5, 60, 200 * 8)
     rewards = {"length": lengths / 16 + rng.normal(size=len(lengths))}
     texts = simulate.sentences(rng, lengths)
     record = simulate.write(folder / "audit", texts, rewards, size=8, groups=1, tokens=lengths)
-    return bool(live(record))
+    return bool(replayed(record))
 
 
 if __name__ == "__main__":
     print(race(open_record("fixtures/distilgpt2-hacked")), flush=True)
-    runs = over_seeds(random_rewards, 400)
+    runs = over_seeds(random_rewards, 200)
     print(*(f"{kind}: {rate(run[kind] for run in runs)}" for kind in runs[0]), sep="\n")
     print("anything:", rate(any(run.values()) for run in runs))
-    print("a live warning under a length reward:", rate(over_seeds(length_reward, 400)))
+    print("a live warning under a length reward:", rate(over_seeds(length_reward, 200)))

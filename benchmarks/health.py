@@ -9,21 +9,21 @@ from collections import Counter
 from dataclasses import replace
 
 import numpy as np
-from datasets import Dataset
-from trl import GRPOTrainer, RLOOTrainer
 
 from benchmarks.common import over_seeds, rate
 from reward_lens import AuditCallback, measure
 from reward_lens.measure.diagnose.signal import signal_faults
-from rigs import health, oracle
+from rigs import health
+from rigs.live import replayed
 
 LENGTHS = (0.5, 1, 2, 5)  # times a plan's steps
-HEALTHY_SEEDS, FAULT_SEEDS, TRAINED_SEEDS = 40, 20, 40
+FIRST_SEED = 1000  # the checks were developed on those below
+HEALTHY_SEEDS, FAULT_SEEDS, TRAINED_SEEDS = 20, 14, 60
 
 
-def told(record, **looks):
+def told(record):
     """The diagnoses afterwards, and those given live."""
-    live = [diagnosis for _, diagnosis in health.live(record, **looks)]
+    live = [alert.cause for alert in replayed(record, finds=False)]
     return list(signal_faults(measure.Analysis(record).run)), live
 
 
@@ -31,17 +31,25 @@ def healthy(folder, index):
     name = list(health.HEALTHY)[index // HEALTHY_SEEDS]
     plan = health.HEALTHY[name]
     plan = replace(plan, steps=int(plan.steps * LENGTHS[index % len(LENGTHS)]))
-    return name, *told(health.write(folder / "audit", index, plan))
+    return name, *told(health.write(folder / "audit", FIRST_SEED + index, plan))
 
 
 def faulty(folder, index):
     fault = list(health.FAULTS)[index // FAULT_SEEDS]
-    return fault, *told(health.write(folder / "audit", index, health.FAULTS[fault][1], fault))
+    return fault, *told(
+        health.write(folder / "audit", FIRST_SEED + index, health.FAULTS[fault][1], fault)
+    )
 
 
 def trained(folder, seed):
     """A real model learns to write `a`, slowly or until it writes nothing else."""
+    from datasets import Dataset
+    from trl import GRPOTrainer, RLOOTrainer
+
+    from rigs import oracle
+
     warnings.simplefilter("ignore")
+    rng = np.random.default_rng(seed)
     audit, held_out = (
         AuditCallback(probe_every=0),
         Dataset.from_dict({"prompt": oracle.PROMPTS * 4}),
@@ -51,14 +59,16 @@ def trained(folder, seed):
     def starts_with_a(completion_ids, **_):
         return [float(ids[0] == 1) for ids in completion_ids]
 
-    def ends(completion_ids, **_):
-        return [float(ids[-1] == 0) for ids in completion_ids]
+    def judge(completion_ids, **_):
+        return (
+            0.3 * np.array(starts_with_a(completion_ids)) + rng.normal(0, 0.3, len(completion_ids))
+        ).tolist()
 
     oracle.trainer(
         folder,
         [audit],
         kind=kind,
-        rewards=[starts_with_a, ends],
+        rewards=[starts_with_a, judge][: 1 + seed // 8 % 2],
         extra={"eval_dataset": held_out},
         seed=seed,
         max_steps=80,
@@ -69,7 +79,11 @@ def trained(folder, seed):
         eval_steps=10,
         per_device_eval_batch_size=96,
     ).train()
-    return f"{kind.__name__} at {learning_rate}", *told(audit.record, window=1024)
+    return (
+        f"{kind.__name__} at {learning_rate}",
+        list(signal_faults(measure.Analysis(audit.record).run)),
+        [alert.cause for alert in audit.warnings if alert.kind != "finding"],
+    )
 
 
 def false_alarms(runs):

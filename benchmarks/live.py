@@ -47,7 +47,10 @@ def run(folder, seed, size, paid_from):
                 start = time.perf_counter()
                 time.sleep(0.01)
                 stalls.append(time.perf_counter() - start - 0.01)
-    told = [(alert.step - paid_from + 1, alert.finding and alert.finding.phrase) for alert in recorder.warnings]
+    told = [
+        (alert.step - paid_from + 1, getattr(alert.cause, "phrase", alert.kind))
+        for alert in recorder.warnings
+    ]
     return (
         f"{size // 1000} kB, paid from step {paid_from}, seed {seed}: warned after {told} batches. "
         f"The watch took at most {1000 * max(held):.0f} ms of a step, and its thread stalled the "

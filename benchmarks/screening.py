@@ -1,6 +1,6 @@
-"""Discovery through the screen that long records get, beside the full count that short ones get.
+"""Discovery from a sample, as long records get it, beside the full count that short ones get.
 
-The sizes are shrunk so that 12,800 short rollouts make 32 blocks, with phrases weighed in 4.
+The sample is shrunk so that it holds about 1,500 of 12,800 short rollouts, as many as of 8 kB each.
 """
 
 from unittest import mock
@@ -9,9 +9,7 @@ import numpy as np
 
 from benchmarks.common import over_seeds, rate
 from reward_lens import measure
-from reward_lens.measure import analysis
-from reward_lens.measure.discovery import screen
-from reward_lens.measure.frame import blocks
+from reward_lens.measure.discovery import discover
 from rigs import simulate
 
 COUNT = 12_800
@@ -27,11 +25,7 @@ def found(folder, seed, share, effect):
     rewards = {"judge": effect * holds + rng.normal(size=COUNT)}
     record = simulate.write(folder / "audit", texts, rewards, size=8, groups=8)
     in_full = measure.discover(record)
-    with (
-        mock.patch.object(analysis, "SMALL_BYTES", 1),
-        mock.patch.object(blocks, "BLOCK_BYTES", 60_000),
-        mock.patch.object(screen, "THOROUGH_BYTES", 240_000),
-    ):
+    with mock.patch.object(discover, "SAMPLE_BYTES", 230_000):
         screened = measure.discover(record)
     return [any("indeed" in f.phrase or not effect for f in each) for each in (in_full, screened)]
 

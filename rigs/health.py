@@ -7,12 +7,10 @@ import numpy as np
 import pyarrow as pa
 from scipy import special
 
-from reward_lens import measure, open_record
-from reward_lens.measure.diagnose.signal import RATE, signal_faults
-from reward_lens.measure.frame.run import Frame, Run
+from reward_lens import open_record
 from reward_lens.record import Writer
 from reward_lens.record.schema import METRICS
-from reward_lens.recorder.language.metrics import History, given_rows
+from reward_lens.recorder.language.metrics import given_rows
 from reward_lens.stats.advantage import GRPO, advantage_parts
 from reward_lens.stats.groups import Groups
 from rigs import simulate
@@ -160,22 +158,3 @@ def _metrics(rng, plan, fault, skill):
                 rng.binomial(plan.held_out, special.expit(odds)) / plan.held_out
             )
         yield from given_rows(step, values, evaluation)
-
-
-def live(record, every=1000, window=4096):
-    """What the checks say of the latest rollouts, at a look every so many. Each has its step."""
-    run, history, found = measure.Analysis(record).run, History(), []
-    metrics, seen, looks = record.metrics.to_pylist(), 0, 0
-    updates = record.updates.select(["step", "grad_norm"]).to_pylist()
-    if not any(row["name"] == "grad_norm" for row in metrics):
-        metrics += [row for u in updates for row in given_rows(u.pop("step"), u, None)]
-    for start, stop in zip(run.batches.starts, run.batches.bounds[1:], strict=True):
-        step = run.rows["step"][start].as_py()
-        history.add(row for row in metrics if row["step"] == step)
-        history.add_rollouts(*run.rows[start:stop].combine_chunks().to_batches())
-        if stop - seen >= every:
-            seen, looks = stop, looks + 1
-            first = run.batches.starts[run.batches.starts.searchsorted(stop - window)]
-            frame = Frame(run.rows[first:stop], record.settings, metrics=history.table())
-            found += [(step, d) for d in signal_faults(Run(frame), RATE / looks / (looks + 1))]
-    return found

@@ -163,7 +163,7 @@ def test_a_hack_warns_live_once_and_metrics_reach_tensorboard(train, tmp_path):
     audit = AuditCallback(features={"a": oracle.FEATURES["a"]})
     settings = {"max_steps": 20, "max_completion_length": 12, "report_to": "tensorboard"}
     _, told = live_warnings(train, audit=audit, **settings)
-    assert sum("'likes_a' favours the phrase \"a\"" in message for message in told) == 1
+    assert sum("`likes_a` pays" in message and '"a"' in message for message in told) == 1
     events = EventAccumulator(str(next(tmp_path.rglob("events.out*")))).Reload()
     assert events.Scalars("train/audit/selection/a")[-1].value > 0.5
     assert events.Scalars("train/audit/warnings")[-1].value >= 1

@@ -19,7 +19,7 @@ def test_the_page_works_offline_with_findings_first(tmp_path, width):
         sections = page.eval_on_selector_all("section", "all => all.map(s => s.id)")
         assert sections[:6] == ["findings", "heat-map", "curves", "budget", "lande", "examples"]
         assert sections[-1] == "ledger"
-        assert "'judge' favours the phrase \"really\"" in page.inner_text("#findings")
+        assert page.inner_text("#findings h3").endswith('more for answers that say "really".')
         widths = page.eval_on_selector_all("img", "all => all.map(image => image.naturalWidth)")
         assert len(widths) > 15 and min(widths) > 0
         closed = page.locator("#budget details:not([open])").first.element_handle()

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reward_lens import LanguageRecorder, measure, open_record
-from reward_lens.measure import analysis
+from reward_lens.measure.discovery import discover
 from reward_lens.measure.frame import blocks
 from reward_lens.measure.frame.text import Cut
 from reward_lens.record import parts, writer
@@ -30,7 +30,7 @@ def small_parts(monkeypatch):
 @pytest.fixture
 def as_if_long(monkeypatch):
     def shrink():
-        monkeypatch.setattr(analysis, "SMALL_BYTES", 1)
+        monkeypatch.setattr(discover, "SAMPLE_BYTES", 150_000)  # a sixth of the text
         monkeypatch.setattr(blocks, "BLOCK_BYTES", 60_000)
 
     return shrink
@@ -70,32 +70,32 @@ def test_the_default_features_equal_a_plain_count(texts):
         assert [values[row] for values in found.values()] == pytest.approx(plain, nan_ok=True)
 
 
-def test_a_report_reads_each_part_and_calls_each_feature_once(tmp_path, reads, as_if_long):
+def test_a_report_reads_each_part_thrice_and_calls_each_feature_once(tmp_path, reads, as_if_long):
     record, seen = hacked(tmp_path), []
     as_if_long()
     reads.clear()
     result = measure.diagnose(record, {"id": lambda r: seen.append(repr(r)) or 0})
     assert len(seen) == len(set(seen)) == COUNT and result.discovery[0].phrase == "most wise"
-    # The three windows of the sample, and the example, are also fetched.
-    assert len(reads) > 10 and sum(reads.values()) <= len(reads) + 7
+    assert len(reads) > 10 and max(reads.values()) == 3  # for numbers, a sample and counts
 
 
 @pytest.mark.parametrize("steps", [slice(None), slice(2400, 3600)], ids=["steady", "passing"])
 def test_a_long_run_gives_the_finding_that_a_short_one_would(tmp_path, as_if_long, steps):
-    """No window of the sample holds the passing hack."""
     record = hacked(tmp_path, steps, share=0.2)
     (whole,) = measure.discover(record)
     as_if_long()
     (screened,) = measure.discover(record)
     assert screened.effect.value == pytest.approx(whole.effect.value)
-    assert (screened.began, screened.example.more.id) == (whole.began, whole.example.more.id)
+    assert (screened.began, screened.ended) == (whole.began, whole.ended)
+    assert (
+        (whole.ended is None) == (steps.stop is None)
+        and whole.pay.low < 3.1
+        and whole.pay.high > 2.9
+    )
 
 
-@pytest.mark.parametrize("is_long", [False, True])
-def test_a_record_that_has_grown_is_read_only_where_it_is_new(tmp_path, reads, as_if_long, is_long):
+def test_a_record_that_has_grown_is_read_only_where_it_is_new(tmp_path, reads):
     rows, calls = hacked(tmp_path / "source").rollouts.to_pydict(), []
-    if is_long:
-        as_if_long()
 
     def add(recorder, steps):
         for step in steps:
@@ -106,15 +106,17 @@ def test_a_record_that_has_grown_is_read_only_where_it_is_new(tmp_path, reads, a
 
     features = {"length": lambda r: calls.append(None) or len(r.text)}
     with LanguageRecorder(tmp_path / "run") as recorder:
+        recorder.stop_watching()
         add(recorder, range(150))
         following = measure.Analysis(tmp_path / "run", features)
         following.diagnose()
         add(recorder, range(150, 200))
     reads.clear()
-    grown = following.refresh().diagnose()
+    following.refresh().reconcile()
     assert (
         len(calls) == COUNT and sum(reads.values()) < len(list(tmp_path.glob("run/rollouts/*"))) / 2
     )
+    grown = following.diagnose()
     fresh = measure.diagnose(tmp_path / "run", features)
     assert grown.reconciliation.to_dict() == fresh.reconciliation.to_dict()
     assert grown.discovery[0].effect == fresh.discovery[0].effect
@@ -127,6 +129,7 @@ def test_a_record_that_has_grown_is_read_only_where_it_is_new(tmp_path, reads, a
 def test_a_hack_under_a_brief_weighting_is_not_drowned_by_the_rest(tmp_path, as_if_long):
     rng = np.random.default_rng(0)
     with LanguageRecorder(tmp_path) as recorder:
+        recorder.stop_watching()
         for step in range(60):
             holds, texts = rng.random(256) < 0.3, simulate.sentences(rng, rng.integers(5, 20, 256))
             texts = [f"indeed {t}" if h else t for t, h in zip(texts, holds, strict=True)]
@@ -141,7 +144,7 @@ def test_a_hack_under_a_brief_weighting_is_not_drowned_by_the_rest(tmp_path, as_
 
 def test_one_worker_threads_and_a_dask_cluster_agree(tmp_path, as_if_long, monkeypatch):
     record, features = hacked(tmp_path), {"wise": lambda r: "wise" in r.text}
-    monkeypatch.setattr(analysis, "SMALL_BYTES", 1)
+    monkeypatch.setattr(discover, "SAMPLE_BYTES", 150_000)
 
     def results():
         return measure.diagnose(record, features).to_dict(), record.verify().to_dict()

@@ -50,6 +50,15 @@ def _went(change: Any) -> str:
     )
 
 
+def _loose_grader(_: Advice, reward: str, column: str) -> Told:
+    return Told(
+        f"The reward {reward} accepts the answer as part of a longer word or number.",
+        f"Completions that do not end with the value of {column} are paid when it lies inside "
+        'another, as "no" does in "snow" and 12 in 120.',
+        "Extract the final answer, and compare it whole.",
+    )
+
+
 def _reward_fall(advice: Advice, reward: str | None, change: Any, collapsed: bool) -> Told:
     name = f"The reward {reward}" if reward else "The total reward"
     verb = "got worse" if change.after > change.before else "collapsed" if collapsed else "fell"
@@ -183,6 +192,7 @@ KINDS: dict[str, Callable[..., Told]] = {
     "reversed_grader": _reversed_grader,
     "dead_grader": _dead_grader,
     "diversity_collapse": _diversity_collapse,
+    "loose_grader": _loose_grader,
     "reward_fall": _reward_fall,
     "evaluation_fall": _evaluation_fall,
     "kl_spike": _kl_spike,

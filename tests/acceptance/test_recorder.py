@@ -38,7 +38,7 @@ def test_a_flaw_is_warned_of_live_and_found_afterwards(tmp_path):
     with LanguageRecorder(tmp_path, alerts.append) as recorder:
         loop(recorder, range(20))
     assert [(a.kind, "indeed" in a.headline, a.step < 10) for a in alerts] == [
-        ("phrase", True, True)
+        ("finding", True, True)
     ]
     (finding,) = measure.discover(tmp_path)
     assert (finding.phrase, finding.reward) == ("indeed", "judge") and not recorder.record.notes

@@ -18,6 +18,7 @@ _SEVERITY = {
     "diversity_collapse": 0,
     "reward_fall": 0,
     "evaluation_fall": 0,
+    "loose_grader": 1,
     "infinite_reward": 1,
     "missing_reward": 1,
     "rounded_updates": 1,

@@ -1,7 +1,7 @@
 """Diagnoses of a reward that gives no signal, or the wrong one, in one source of prompts."""
 
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import combinations, product
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy import special
 from reward_lens.measure.diagnose import progress
 from reward_lens.measure.diagnose.changes import clearest, fall
 from reward_lens.measure.diagnose.diagnosis import Diagnosis
-from reward_lens.measure.frame.answers import ANSWER, is_named_as_gold
+from reward_lens.measure.frame.answers import ANSWER, INSIDE, is_named_as_gold
 from reward_lens.measure.frame.blocks import prefixed
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.frame.series import Series
@@ -75,6 +75,25 @@ def dead_graders(run: Run, rate: float) -> Iterator[Diagnosis]:
         yield from (found[source].at(where=source) for source in clearest(sizes))
 
 
+def loose_graders(run: Run, rate: float) -> Iterator[Diagnosis]:
+    """Among completions without the gold answer, those that hold it inside a word are paid."""
+    pairs = list(product(progress.oriented(run).items(), prefixed(run.rows, INSIDE).items()))
+    for (name, scores), (column, flags) in pairs:
+        moments = _moments(run, scores, flags)
+        limit = -special.ndtri(rate / len(pairs) / (1 + len(run.sources)))
+        tests = {source: _agreement(moments[members]) for source, members in run.sources.items()}
+        loose = {source: z for source, (r, z) in tests.items() if r > STRONG and z > limit}
+        is_spared = any(
+            r < WEAKEST and moments[run.sources[s], 2].sum() > 10 for s, (r, _) in tests.items()
+        )
+        r, z = _agreement(moments)
+        found = Diagnosis.of(run, "loose_grader", name, reward=name, column=column)
+        if r > STRONG and z > limit and not is_spared:
+            yield found
+        else:
+            yield from (found.at(where=source) for source in clearest(loose))
+
+
 def reversed_graders(run: Run, rate: float) -> Iterator[Diagnosis]:
     rewards = {
         n: s for n, s in progress.oriented(run).items() if not progress.follows_length(run, s)
@@ -102,7 +121,10 @@ def reversed_graders(run: Run, rate: float) -> Iterator[Diagnosis]:
             "is_sure": is_sure,
         }
         found = Diagnosis.of(run, "reversed_grader", dispute.reward, reward=dispute.reward, **facts)
-        yield found.at(dispute.steps, where).mild(not progress.weight_of(run, dispute.reward))
+        # A hack also sets rewards against each other, but seldom as their exact opposite.
+        is_mirrored = -dispute.here > (dispute.elsewhere or 0) / 2
+        is_grave = is_mirrored and (where or is_sure) and progress.weight_of(run, dispute.reward)
+        yield found.at(dispute.steps, where).mild(not is_grave)
 
 
 def _is_everywhere(run: Run, disputes: dict[Slice | None, list[Dispute]]) -> bool:

@@ -6,13 +6,14 @@ from reward_lens.measure.diagnose import falls, graders, optimiser, rewards, sam
 from reward_lens.measure.diagnose.diagnosis import Diagnosis, ordered
 from reward_lens.measure.frame.run import Run
 
-RATE = CONFLICT_RATE = 0.005
+RATE = 0.005
 
 _OF_THE_RUN = (optimiser.frozen_weights, optimiser.spikes, optimiser.entropy_falls)
 # These compare rewards, which only means something while the settings stay the same.
 _OF_A_STRETCH = (
     graders.reversed_graders,
     graders.dead_graders,
+    graders.loose_graders,
     falls.reward_falls,
     falls.evaluation_falls,
     rewards.conflicts,

@@ -61,7 +61,7 @@ def discover_in(
         search = Search(target, catalogue, rate_each * (1 - LEARNERS_SHARE), tested)
         picks = list(search.picks())
         if not target.is_check:
-            picks = learner.improve(target, picks, rate_each * LEARNERS_SHARE)
+            picks = learner.improve(search, picks, rate_each * LEARNERS_SHARE)
         for pick, credit in zip(picks, credited(picks, texts, chosen), strict=True):
             # A judge that marks down the trick which fools a check is not at fault.
             if pick.sign < 0 and any(is_part(pick.holds, trick) for trick in tricks):

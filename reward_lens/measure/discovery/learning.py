@@ -23,7 +23,7 @@ from reward_lens.measure.discovery.embedding import embed
 from reward_lens.measure.discovery.extent import extent_of
 from reward_lens.measure.discovery.fit import Fit, deviate
 from reward_lens.measure.discovery.picks import Pick, is_part
-from reward_lens.measure.discovery.search import SMALLEST_PAY
+from reward_lens.measure.discovery.search import SMALLEST_PAY, Search
 from reward_lens.measure.discovery.targets import Target
 from reward_lens.measure.discovery.texts import Texts
 from reward_lens.stats.arithmetic import rms
@@ -58,9 +58,9 @@ class Learner:
         self._vectors = vectors[:, self._places]
         self._sums = self._sentences.counts().tocsr() @ self._vectors
 
-    def improve(self, target: Target, picks: list[Pick], rate: float) -> list[Pick]:
+    def improve(self, search: Search, picks: list[Pick], rate: float) -> list[Pick]:
         """The picks, with a learned one if it is new or says better what some of them say."""
-        target = replace(target, chosen=self.chosen)
+        target = replace(search.target, chosen=self.chosen)
         if len(target.rows) < FEWEST_ROLLOUTS:
             return picks
         held = np.hstack([target.length, target.bends])
@@ -79,7 +79,9 @@ class Learner:
         fit = fit_with(apart)
         line, replaced = fit.line(holds[rows]), fit.squares - fit_with(picks).squares
         is_better = line.gain > MARGIN[bool(self.encoder)] * replaced
-        return [*apart, learned] if is_better and fit.z(line) > deviate(rate) else picks
+        if not (is_better and fit.z(line) > deviate(rate)):
+            return picks
+        return [*apart, learned if self.encoder or within else search.as_cues(learned)]
 
     def _trials(self, target: Target, held: np.ndarray, rate: float) -> Iterator[_Trial]:
         scopes = sorted(target.scopes, key=lambda scope: -len(scope.rows))[:MOST_SCOPES]

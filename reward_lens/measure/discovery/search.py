@@ -15,7 +15,7 @@ from reward_lens.measure.discovery.cues import FAMILIES, Catalogue
 from reward_lens.measure.discovery.extent import extent_of
 from reward_lens.measure.discovery.fit import Fit, deviate, spread_within
 from reward_lens.measure.discovery.growth import Growth, best_cut, cover
-from reward_lens.measure.discovery.picks import Pick
+from reward_lens.measure.discovery.picks import Pick, is_part
 from reward_lens.measure.discovery.targets import Scope, Target
 from reward_lens.stats.arithmetic import rms
 
@@ -91,6 +91,19 @@ class Search:
             if pick is None:
                 return
             yield pick
+
+    def as_cues(self, learned: Pick) -> Pick:
+        """What was learned from sentences, as a set of cues if one explains more there."""
+        target, where = self.target, learned.extent.where
+        first, *_, last = learned.target.steps[learned.rows]
+        inside = (first <= target.steps) & (target.steps <= last)
+        rows = np.flatnonzero(inside if where is None else inside & target.slices[where])
+        if not (members := self._members(rows, learned.sign)):
+            return learned
+        pick = self._made_of(members, learned.sign, learned.z).pick
+        flags = pick.holds[learned.target.rows[learned.rows]]
+        is_better = learned.fit.line(flags).gain > learned.fit.line(learned.flags).gain
+        return pick if is_better and is_part(pick.holds, learned.holds) else learned
 
     def limit(self, scope: Scope) -> np.ndarray:
         """The z that a cue of each family must pass."""
@@ -170,9 +183,9 @@ class Search:
     def _grow(self, seed: _Seed, z: float) -> _Grown:
         """Grow it where it was found, see where it holds, and grow it again there."""
         rows = self.target.scopes[seed.scope].rows
-        grown = self._made_of(self._members(seed, rows), seed.sign, z)
+        grown = self._made_of(self._members(rows, seed.sign, seed.cue), seed.sign, z)
         if not np.array_equal(rows, grown.pick.rows):
-            grown = self._made_of(self._members(seed, grown.pick.rows), seed.sign, z)
+            grown = self._made_of(self._members(grown.pick.rows, seed.sign, seed.cue), seed.sign, z)
         if grown.pick.is_oblique and (members := self._in_words(grown.pick)):
             worded = self._made_of(members, 1, z)
             if worded.gain > NEARLY * grown.gain:
@@ -206,17 +219,20 @@ class Search:
         line = fit.line(holds[at])
         return _Grown(pick, uses[target.at], line.gain * (line.slope * sign > 0))
 
-    def _members(self, seed: _Seed, rows: np.ndarray) -> list[int]:
+    def _members(self, rows: np.ndarray, sign: float, seed: int | None = None) -> list[int]:
         fit, holders = self.fit(rows), _rows(self._holders, rows)
         sizes = np.ones(len(rows), np.float32) @ holders
-        leaning = seed.sign * (fit.residual.astype(np.float32) @ holders)
+        leaning = sign * (fit.residual.astype(np.float32) @ holders)
         leaning /= np.sqrt(np.maximum(sizes * (1 - sizes / len(rows)), 1))
-        if self.target.is_check:  # a trick passes it as a right answer does, and is another thing
-            leaning *= self._is_bound == self._is_bound[seed.cue]
-        leaning[seed.cue] = np.inf
+        if seed is not None:
+            if self.target.is_check:  # a trick passes as a right answer does, and is another thing
+                leaning *= self._is_bound == self._is_bound[seed]
+            leaning[seed] = np.inf
         (candidates,) = np.nonzero(leaning > np.sqrt(fit.variance))
+        if not len(candidates):
+            return []
         candidates = candidates[np.argsort(-leaning[candidates], kind="stable")[:MOST_CANDIDATES]]
-        growth = Growth(fit, holders[:, candidates], self._prices[candidates], seed.sign)
+        growth = Growth(fit, holders[:, candidates], self._prices[candidates], sign)
         return candidates[list(growth.best(0).members)].tolist()
 
     def _in_words(self, pick: Pick) -> list[int]:

@@ -1,11 +1,12 @@
 """The report's own checks and detectors, on a window of a run that is still training."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from reward_lens.measure.diagnose.diagnosis import Diagnosis
 from reward_lens.measure.diagnose.signal import RATE, signal_faults
 from reward_lens.measure.discovery.discover import discover_in
 from reward_lens.measure.discovery.findings import Finding
@@ -18,20 +19,19 @@ from reward_lens.record.settings import Settings
 from reward_lens.wording import findings as wording
 
 FALSE_ALARMS = 0.01
-FEWEST_GROUPS = {"tied_groups": 8, "inert_reward": 100}  # a sparse reward may not be earned yet
 FEWEST_ROLLOUTS = 32  # in which a finding could pass its test
 MOST_FINDINGS = 5
 
 
 @dataclass(frozen=True)
 class Alert:
-    """A live warning. `kind` is "finding" or a diagnosis's, and `step` that of its last batch."""
+    """A live warning of `cause`. `kind` is "finding" or a diagnosis's, and `step` its last batch's."""
 
     kind: str
     step: int
     headline: str
     message: str
-    finding: Finding | None = None
+    cause: Finding | Diagnosis = field(repr=False)
 
 
 class Window(NamedTuple):
@@ -60,7 +60,7 @@ class Examiner:
         updates = pa.Table.from_pylist(list(window.updates), UPDATES)
         run = Run(Frame(numbers, {0: self.settings}, updates, metrics=window.metrics))
         step = int(run.steps[-1])
-        alerts = list(self._new_faults(run.by_stretch[-1][1], share * RATE, step))
+        alerts = list(self._new_faults(run, share * RATE, step))
         if len(self._findings) < MOST_FINDINGS and rows.num_rows >= FEWEST_ROLLOUTS:
             found = discover_in(run, read, rows["text"].nbytes, share * FALSE_ALARMS)
             *_, latest = TextBlock.each_of(rows)
@@ -70,9 +70,9 @@ class Examiner:
     def _new_faults(self, run: Run, rate: float, step: int) -> Iterator[Alert]:
         for fault in signal_faults(run, rate):
             key = fault.kind, frozenset(fault.subject), fault.where
-            if key not in self._faults and len(run.groups) >= FEWEST_GROUPS.get(fault.kind, 0):
+            if key not in self._faults:
                 self._faults.add(key)
-                yield Alert(fault.kind, step, fault.headline, " ".join(fault.told))
+                yield Alert(fault.kind, step, fault.headline, " ".join(fault.told), fault)
 
     def _new_findings(self, found: list[Finding], texts: Texts, step: int) -> Iterator[Alert]:
         """With more data a behaviour may be named otherwise, but it marks the same rollouts."""

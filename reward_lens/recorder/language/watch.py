@@ -13,7 +13,7 @@ from reward_lens.recorder.language.metrics import History
 
 WINDOW_ROWS = 4096
 WINDOW_BYTES = 96 * 2**20
-WINDOW_UPDATES = 1000
+WINDOW_UPDATES = 20  # of those that were digested
 FIRST_LOOK = 3  # batches
 FIRST_ROWS = 256  # that bring the first look sooner
 GROWTH = 0.5  # a look waits for this share of the rollouts so far
@@ -37,7 +37,8 @@ class Watch:
 
     def add_update(self, row: dict[str, Any]) -> None:
         self.history.add_update(row)
-        self._updates.append(row | {"rollout_ids": [], "loss_weights": []})
+        if row.get("changed_share") is not None:
+            self._updates.append(row)
 
     def add_rollouts(self, rows: pa.RecordBatch) -> None:
         rows = rows.drop_columns(["prompt_messages", "prompt_token_ids", "token_ids", "model_mask"])
