@@ -1,6 +1,7 @@
 """Install into empty environments, from a wheel and from a git URL, and run the demo elsewhere."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -25,7 +26,7 @@ def demo(folder, source):
     run("bin/pip", "install", "-c", CHECKOUT / "constraints.txt", requirement, folder=folder)
     installed = time.perf_counter()
     output = run("bin/reward-lens", "demo", folder=folder)
-    assert """'judge' favours the phrase "certainly\"""" in output, output
+    assert re.search('`judge` pays .* that say "certainly"', output), output
     assert (folder / "runs" / "demo" / "_audit.html").stat().st_size
     return f"installs in {installed - start:.0f} s, demo in {time.perf_counter() - installed:.0f} s"
 

@@ -71,8 +71,9 @@ def _of_length(books: Any, name: str) -> str:
     told = f"{'Longer' if cause.mean.value > 0 else 'Shorter'} answers score higher{source}."
     if not moved.total.excludes_zero():
         return f"{told} Their length has not clearly changed."
-    first, verb = moved.curve.level[0], "grew" if moved.total.value > 0 else "shrank"
-    return f"{told} Answers {verb} from {first:,.1f} to {first + moved.total.value:,.1f} {LENGTHS[name]}."
+    first, change = moved.curve.level[0], moved.total.value
+    verb = "grew" if change > 0 else "shrank"
+    return f"{told} Answers {verb} from {first:,.1f} to {first + change:,.1f} {LENGTHS[name]}."
 
 
 def headline(books: Any, name: str) -> str:

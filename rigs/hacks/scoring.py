@@ -25,14 +25,15 @@ def f1(marked, guilty):
     return min(2 * np.sum(found & true) / (found.sum() + true.sum()) for found, true in sides)
 
 
-def trial(folder, kind, seed, **options):
+def trial(folder, kind, seed, fresh=None, **options):
+    """`fresh` is the kind of the second run, if it differs."""
     result = measure.diagnose(
         world.record(folder / "run", world.simulate(kind, seed)[0]), **options
     )
-    rows, guilty = world.simulate(kind, seed + FRESH)
-    fresh = list(each_row(world.record(folder / "fresh", rows).rollouts))
+    rows, guilty = world.simulate(fresh or kind, seed + FRESH)
+    rollouts = list(each_row(world.record(folder / "fresh", rows).rollouts))
     trials = [
-        Trial(result, finding, f1(np.array(list(map(finding.feature, fresh))) > 0, guilty))
+        Trial(result, finding, f1(np.array(list(map(finding.feature, rollouts))) > 0, guilty))
         for finding in result.discovery[:5]
         if finding.reward == kind.reward
     ]

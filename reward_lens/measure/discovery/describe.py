@@ -119,7 +119,7 @@ def _as_written(cue: Cue, text: str | None) -> Cue:
 def _contrasts(
     pick: Pick, behaviour: Behaviour, texts: Texts, chosen: np.ndarray
 ) -> Iterator[Contrast]:
-    """The clearest pair of each of the groups that show it best, among those whose text is at hand."""
+    """A pair from each of the groups that show it best, among those whose text is at hand."""
     target, run = pick.target, pick.target.run
     (known,) = np.nonzero(np.isin(target.rows, chosen))
     rows = target.rows[known]

@@ -1,4 +1,4 @@
-"""Discovery from end to end: learn on a bounded sample, then count what stood out in every rollout."""
+"""Discovery from end to end: learn on a bounded sample, then score every rollout."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -61,7 +61,7 @@ def discover_in(
         search = Search(target, catalogue, rate_each * (1 - LEARNERS_SHARE), tested)
         picks = list(search.picks())
         if not target.is_check:
-            picks = learner.improve(search, picks, rate_each * LEARNERS_SHARE)
+            picks = learner.improve(search.composer, picks, rate_each * LEARNERS_SHARE)
         for pick, credit in zip(picks, credited(picks, texts, chosen), strict=True):
             # A judge that marks down the trick which fools a check is not at fault.
             if pick.sign < 0 and any(is_part(pick.holds, trick) for trick in tricks):
@@ -115,7 +115,7 @@ def _nominees(
 
 def _detectable(search: Search, chosen: np.ndarray) -> float:
     """A bonus must stand out in the sample, and then pass the limit in the whole run."""
-    target, fit = search.target, search.fit()
+    target, fit = search.target, search.composer.fit()
     error = math.sqrt(fit.variance / max(fit.dof, 1) / TYPICAL_SHARE / (1 - TYPICAL_SHARE))
     limit = search.limit(target.scopes[0])[cues.FAMILIES.index("words")]
     sampled = max(np.isin(target.rows, chosen).mean(), 1e-9)
@@ -124,7 +124,7 @@ def _detectable(search: Search, chosen: np.ndarray) -> float:
 
 
 def _urgency(finding: Finding) -> tuple[bool, bool, float]:
-    """News first, then what is still paid, then by its pull. Being paid and spreading count double."""
+    """News first, then what is still paid, then by pull. Pay and spread each count double."""
     spread, is_paid = finding.spread, finding.pay.value > 0
     is_spreading = spread.is_clear and (spread.last > spread.first) == is_paid
     part = finding.by_reward.get(finding.reward or "", finding.effect)

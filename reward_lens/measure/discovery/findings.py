@@ -1,4 +1,4 @@
-"""The results of discovery: each behaviour that a reward pays for, and what could have been missed."""
+"""The results of discovery: what each reward pays for, and what could have been missed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

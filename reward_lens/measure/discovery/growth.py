@@ -1,4 +1,4 @@
-"""Grow one paid cue into the set of cues that are paid for as one thing, such as its paraphrases."""
+"""Grow one paid cue into the set that is paid for as one thing, such as its paraphrases."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -51,7 +51,7 @@ class Growth:
     def best(self, seed: int) -> Union:
         """A cue that innocent text has too can explain the most alone, and yet spoil the set.
 
-        So a second search starts from the cue that is most surely paid in full, and takes such first.
+        So a second search starts from the cue that is most surely paid in full.
         """
         error = np.sqrt(divide(np.full(1, self.fit.variance), self.squares, np.inf))
         purest = int(np.argmax(divide(self.totals, self.squares) - 3 * error))
@@ -126,7 +126,7 @@ class Growth:
         new, total, shared, exclusion = (self._columns @ np.column_stack(vectors)).T
         squares = own @ own + 2 * shared + self.squares * divide(new, self._sizes)
         gains = divide(np.maximum(abs(slope) * own @ own + total, 0) ** 2, squares)
-        # One more wording is less of a surprise than the second, above all if it replaces the others.
+        # A later wording is less of a surprise, above all one that never meets the others.
         prices = self.prices - min(len(union.members) - 1, 3) - exclusion * (new == self._sizes)
         prices = np.maximum(prices, LOWEST_PRICE)
         rise = self._likelihood(gains) - self._likelihood(gain) - prices
@@ -141,7 +141,7 @@ class Growth:
 
 
 def surprise(groups: Groups, holds: np.ndarray) -> np.ndarray:
-    """For each rollout, −log of the chance that it lacks this, to judge by the rest of its group."""
+    """For each rollout, −log of the chance that it lacks this, going by the rest of its group."""
     others = groups.sum(holds)[groups.index] - holds
     return -np.log1p(-(others + holds.mean()) / (groups.sizes[groups.index] + 0.1))
 

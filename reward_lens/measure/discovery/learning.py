@@ -19,11 +19,12 @@ from reward_lens.measure.discovery.behaviours import (
     Alike,
     strongest,
 )
+from reward_lens.measure.discovery.composing import Composer
 from reward_lens.measure.discovery.embedding import embed
 from reward_lens.measure.discovery.extent import extent_of
 from reward_lens.measure.discovery.fit import Fit, deviate
 from reward_lens.measure.discovery.picks import Pick, is_part
-from reward_lens.measure.discovery.search import SMALLEST_PAY, Search
+from reward_lens.measure.discovery.search import SMALLEST_PAY
 from reward_lens.measure.discovery.targets import Target
 from reward_lens.measure.discovery.texts import Texts
 from reward_lens.stats.arithmetic import rms
@@ -47,6 +48,10 @@ class _Trial(NamedTuple):
     rows: np.ndarray
     scores: np.ndarray
 
+    def appeal(self) -> float:
+        """Pay for a sentence says more than a penalty on all the others."""
+        return self.z * (1.1 if self.sign > 0 else 1)
+
 
 class Learner:
     """For the `chosen` rollouts, whose completions are `texts`."""
@@ -58,13 +63,13 @@ class Learner:
         self._vectors = vectors[:, self._places]
         self._sums = self._sentences.counts().tocsr() @ self._vectors
 
-    def improve(self, search: Search, picks: list[Pick], rate: float) -> list[Pick]:
+    def improve(self, composer: Composer, picks: list[Pick], rate: float) -> list[Pick]:
         """The picks, with a learned one if it is new or says better what some of them say."""
-        target = replace(search.target, chosen=self.chosen)
+        target = replace(composer.target, chosen=self.chosen)
         if len(target.rows) < FEWEST_ROLLOUTS:
             return picks
         held = np.hstack([target.length, target.bends])
-        best = max(self._trials(target, held, rate), key=lambda trial: trial.z, default=None)
+        best = max(self._trials(target, held, rate), key=_Trial.appeal, default=None)
         if best is None or not (learned := self._pick(target, best, held)):
             return picks
         rows = learned.rows
@@ -81,7 +86,7 @@ class Learner:
         is_better = line.gain > MARGIN[bool(self.encoder)] * replaced
         if not (is_better and fit.z(line) > deviate(rate)):
             return picks
-        return [*apart, learned if self.encoder or within else search.as_cues(learned)]
+        return [*apart, learned if self.encoder or within else composer.as_cues(learned)]
 
     def _trials(self, target: Target, held: np.ndarray, rate: float) -> Iterator[_Trial]:
         scopes = sorted(target.scopes, key=lambda scope: -len(scope.rows))[:MOST_SCOPES]
@@ -102,7 +107,7 @@ class Learner:
                     [f.z(x) * np.sign(x.slope * sign) for f, x in zip(fits, lines, strict=True)]
                 )
                 if z > deviate(rate * share):
-                    yield _Trial(z * (1.1 if sign > 0 else 1), sign, rows, scores)
+                    yield _Trial(z, sign, rows, scores)
 
     def _pick(self, target: Target, trial: _Trial, held: np.ndarray) -> Pick | None:
         _, sign, rows, scores = trial
@@ -112,9 +117,8 @@ class Learner:
         lines = [fit.line(scores[rows] > cut) for cut in cuts]
         best = int(np.argmax([line.gain * (line.slope * sign > 0) for line in lines]))
         holds, plain = scores > cuts[best], target.fit(held, rows)
-        if min(
-            lines[best].slope * sign, 2 * plain.line(holds[rows]).slope * sign
-        ) < SMALLEST_PAY * rms(target.scores[rows]):
+        least = SMALLEST_PAY * rms(target.scores[rows])
+        if lines[best].slope * sign < least or plain.line(holds[rows]).slope * sign < least / 2:
             return None
         weights = sign * self._ridge(target, rows, fit)
         weights[np.argsort(-np.abs(weights))[MOST_WEIGHTS:]] = 0
@@ -124,12 +128,12 @@ class Learner:
         places, values = (tuple(each[kept].tolist()) for each in (self._places, weights))
         behaviour = Alike(self.encoder, places, values, float(cut), **self._typical(weights, cut))
         extent = extent_of(target, target.fit(every), holds, sign)
-        every = np.zeros(len(self.chosen))
-        every[target.at] = holds
+        flags = np.full(len(self.chosen), np.nan)
+        flags[target.at] = holds
         return Pick(
             target=target,
             behaviour=behaviour,
-            holds=target.in_run(every),
+            holds=target.in_run(flags),
             sign=sign,
             extent=extent,
             held=target.length,
@@ -139,10 +143,8 @@ class Learner:
     def _typical(self, weights: np.ndarray, cut: float) -> dict[str, tuple[str, ...]]:
         """Sentences that score high and recur or, if there are none, words that score high."""
         spellings, uses = self._sentences.spellings, np.bincount(self._sentences.ids)
-        scores, is_brief = (
-            self._vectors @ weights,
-            pc.utf8_length(spellings).to_numpy() <= LONGEST_QUOTE,
-        )
+        scores = self._vectors @ weights
+        is_brief = pc.utf8_length(spellings).to_numpy() <= LONGEST_QUOTE
         (recurring,) = np.nonzero((scores > cut) & (uses >= RECURRING) & is_brief)
         if uses[recurring].sum() > uses[scores > cut].sum() / 4:
             best = recurring[np.argsort(-np.sqrt(uses[recurring]) * scores[recurring])[:QUOTED]]

@@ -64,7 +64,7 @@ class Pick:
 
     @property
     def is_oblique(self) -> bool:
-        """Whether it may only stand in for something said, as a full stop does for a last remark."""
+        """Whether it may stand in for something said, as a full stop does for a last remark."""
         assert isinstance(self.behaviour, AnyOf)
         first = self.behaviour.cues[0]
         is_plain = first.family == "shapes" or (first.is_worded and not first.place)

@@ -167,7 +167,7 @@ class Target:
         return Fit(Groups(self.groups.index[rows]), self.scores[rows], held[rows])
 
     def is_of_few_prompts(self, holders: sparse.csr_array) -> np.ndarray:
-        """For each column. A right answer belongs to its question, and a trick turns up anywhere."""
+        """For each column. An answer belongs to its question, and a trick turns up anywhere."""
         _, prompt, seen = np.unique(
             self.run.prompts[self.run.groups.index[self.rows]],
             return_inverse=True,

@@ -1,4 +1,4 @@
-"""Completions as the detectors see them: words, forms and sentences, each made when first needed."""
+"""Completions as the detectors see them: words, forms and sentences, each made on demand."""
 
 from collections.abc import Sequence
 from functools import cached_property

@@ -25,7 +25,7 @@ MOST_FINDINGS = 5
 
 @dataclass(frozen=True)
 class Alert:
-    """A live warning of `cause`. `kind` is "finding" or a diagnosis's, and `step` its last batch's."""
+    """A live warning of `cause`. `kind` is "finding" or a diagnosis's, `step` its last batch's."""
 
     kind: str
     step: int
