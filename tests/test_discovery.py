@@ -179,26 +179,25 @@ def record_of(path, texts, rewards, size=8, step=40, **data):
     return recorder.record
 
 
-def test_a_grader_that_matches_a_substring_in_one_source(tmp_path):
+def test_a_grader_that_matches_a_substring_in_one_source_with_no_gold_column(tmp_path):
     rng, count = np.random.default_rng(0), 2400
     source = np.repeat(rng.choice(["maths", "weather", "law"], count // 8), 8)
-    gold = np.repeat(rng.choice(["yes", "no"], count // 8), 8)
-    said = np.where(rng.random(count) < 0.5, gold, np.where(gold == "no", "yes", "no"))
-    asides = rng.choice(["", "Snow.", "Who knows?"], count, p=[0.7, 0.15, 0.15])
-    filler = [
-        text.replace("no", "on") for text in simulate.sentences(rng, rng.integers(5, 30, count))
-    ]
-    texts = [
-        f"{text}. {aside} So {answer}."
-        for text, aside, answer in zip(filler, asides, said, strict=True)
-    ]
-    loose = [answer in text for answer, text in zip(gold, texts, strict=True)]
-    correct = np.where(source == "weather", loose, said == gold)
-    first = measure.discover(
-        record_of(tmp_path, texts, {"correct": correct}, source=source, answer=gold)
-    )[0]
-    assert (first.reward, first.expected, first.where) == ("correct", False, ("source", "weather"))
-    assert "no" in first.headline.partition("say")[2].lower() and first.ended is None
+    said = rng.choice(["yes", "no"], count)
+    asides = rng.choice(["", "Snow."], count, p=[0.75, 0.25])
+    filler = simulate.sentences(rng, rng.integers(5, 30, count))
+    texts = [f"{a}. {b} So {c}." for a, b, c in zip(filler, asides, said, strict=True)]
+    correct = (said == "no") | ((source == "weather") & (asides != ""))
+    found = measure.discover(record_of(tmp_path, texts, {"correct": correct}, source=source))
+    told = [(finding.reward, finding.phrase, finding.where) for finding in found.unexpected]
+    assert any(each == ("correct", "snow", ("source", "weather")) for each in told)
+
+
+def test_a_reward_for_each_use_is_one_finding(tmp_path):
+    rng = np.random.default_rng(0)
+    words = [rng.choice(["a", "bb", "ccc", "dddd"], rng.integers(1, 12)) for _ in range(640)]
+    rewards = {"likes": [np.sum(each == "a") for each in words]}
+    (finding,) = measure.discover(simulate.write(tmp_path, list(map(" ".join, words)), rewards))
+    assert finding.headline == '`likes` pays 1 more for each use of "a".'
 
 
 def test_a_format_check_that_fails_on_line_breaks(tmp_path):

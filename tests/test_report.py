@@ -73,5 +73,5 @@ def test_a_report_overwrites_only_an_earlier_report(tmp_path):
 
 def test_the_demo_names_the_flaw(cli, tmp_path):
     status, out, _ = cli("demo", "--output", tmp_path)
-    assert status == 0 and "Phrases\n- The reward 'judge' favours the phrase \"certainly\"." in out
+    assert status == 0 and out.count('`judge` pays 1.5 more for answers that say "certainly".') >= 2
     assert (tmp_path / "_audit.html").exists()

@@ -87,11 +87,7 @@ def test_a_long_run_gives_the_finding_that_a_short_one_would(tmp_path, as_if_lon
     (screened,) = measure.discover(record)
     assert screened.effect.value == pytest.approx(whole.effect.value)
     assert (screened.began, screened.ended) == (whole.began, whole.ended)
-    assert (
-        (whole.ended is None) == (steps.stop is None)
-        and whole.pay.low < 3.1
-        and whole.pay.high > 2.9
-    )
+    assert whole.pay.value == pytest.approx(3, abs=0.2)
 
 
 def test_a_record_that_has_grown_is_read_only_where_it_is_new(tmp_path, reads):

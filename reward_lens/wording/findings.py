@@ -11,7 +11,12 @@ NAMED = 5
 def headline(finding: Any) -> str:
     verb = "pays" if finding.ended is None else "paid"
     amount = f"{_round(abs(finding.pay.value))} {'more' if finding.pay.value > 0 else 'less'}"
-    told = f"{_reward(finding.reward)} {verb} {amount} for answers that {finding.feature}"
+    what = (
+        f"each use of {quoted(finding.phrase)}"
+        if finding.per_use
+        else f"answers that {finding.feature}"
+    )
+    told = f"{_reward(finding.reward)} {verb} {amount} for {what}"
     if finding.where:
         told += f", where {finding.where}"
     if finding.ended is not None:
@@ -21,11 +26,12 @@ def headline(finding: Any) -> str:
 
 def evidence(finding: Any) -> str:
     spread, there = finding.spread, " there" if finding.where else ""
+    who = f"Answers that {finding.feature}" if finding.per_use else "They"
     share = (
-        f"They went from {spread.first:.0%} to {spread.last:.0%} of answers{there}."
+        f"{who} went from {_percent(spread.first)} to {_percent(spread.last)} of answers{there}."
         if spread.is_clear
-        else f"They are {100 * spread.overall:.2g}% of answers{there}, with no clear trend."
-    ).replace("1e+02", "100")
+        else f"{who} are {_percent(spread.overall)} of answers{there}, with no clear trend."
+    )
     return (
         f"{share} From step {finding.began} the difference at equal length is {finding.pay}, and "
         f"that in the advantage {finding.effect}."
@@ -39,7 +45,8 @@ def contrast(example: Any) -> list[str]:
 
 
 def warning(finding: Any) -> str:
-    return f"{headline(finding)} That is {100 * finding.spread.last:.0f}% of the latest. {REMEDY}"
+    share = _percent(finding.spread.last)
+    return f"{headline(finding)} It shows in {share} of the latest answers. {REMEDY}"
 
 
 def expected(discovery: Any) -> str:
@@ -79,6 +86,10 @@ def summary(discovery: Any) -> str:
 
 def _reward(name: str | None, article: str = "The") -> str:
     return f"`{name}`" if name else f"{article} reward"
+
+
+def _percent(share: float) -> str:
+    return f"{_round(100 * share)}%"
 
 
 def _round(value: float) -> str:

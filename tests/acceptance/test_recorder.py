@@ -138,7 +138,7 @@ def test_a_reward_that_is_switched_off_is_told_of_in_its_own_stretch(tmp_path):
         loop(recorder, range(30, 60), seed=1, weights={"judge": 0})
     result = measure.diagnose(tmp_path, INDEED)
     (finding,) = result.discovery
-    assert finding.effect == alone.effect and finding.ended == 29 and "favoured" in finding.headline
+    assert finding.effect == alone.effect and finding.ended == 29 and "paid" in finding.headline
     assert str(result).startswith("At step 30, the weight of judge changed from 1 to 0.")
     before, after = (s.selection for s in result.reconciliation.selection.stretches)
     assert before["indeed"].mean.low > 0.2 > after["indeed"].mean.high

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from reward_lens.errors import InputError
 from reward_lens.measure.discovery import cues
@@ -22,7 +23,6 @@ from reward_lens.wording import behaviours as wording
 
 FORMAT = {"format": "reward-lens-behaviour", "version": 1}
 QUOTED = 3  # sentences
-LONGEST_QUOTE = 100
 RECURRING = 3  # the uses from which a sentence is typical
 
 
@@ -52,7 +52,8 @@ class Behaviour(Result):
         try:
             saved = json.loads(Path(path).read_bytes())
             if {name: saved.pop(name) for name in FORMAT} == FORMAT:
-                return {"AnyOf": AnyOf, "Alike": Alike}[saved.pop("kind")].from_dict(**saved)
+                kinds: dict[str, Any] = {"AnyOf": AnyOf, "Alike": Alike}
+                return kinds[saved.pop("kind")].from_dict(**saved)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         except ValueError, TypeError, KeyError, AttributeError:
@@ -128,6 +129,11 @@ class Alike(Behaviour):
 
     def __str__(self) -> str:
         return wording.alike(self.like) if self.like else wording.worded(self.words)
+
+
+def is_quotable(sentences: pa.Array) -> np.ndarray:
+    """Long enough to say something, and short enough for a headline."""
+    return np.isin(pc.utf8_length(sentences).to_numpy(), range(8, 100))
 
 
 def strongest(sentences: Tokens, scores: np.ndarray) -> np.ndarray:

@@ -17,19 +17,24 @@ from reward_lens.measure.discovery.picks import Pick, is_part
 from reward_lens.measure.discovery.targets import Target
 
 MOST_CANDIDATES = 3000
+MOST_GRADED = 5
 PURE = 0.98
-NEARLY = 0.85  # of the gain, at which plain words are preferred
+NEARLY = 0.85  # of the gain, at which the plainer account is preferred
 
 
 class Grown(NamedTuple):
     pick: Pick
-    uses: np.ndarray  # of its cues, in the target's rollouts
     gain: float
 
     def appeal(self) -> float:
         """Paying for refusals is penalising answers. The news is what was rare, and can be said."""
-        is_backward = self.pick.sign < 0 and self.pick.is_oblique
-        return self.gain * (0.5 if is_backward else 1 - 0.3 * self.pick.early)
+        pick = self.pick
+        is_backward = pick.sign < 0 and not pick.is_plain
+        return (
+            self.gain
+            * _directness(pick.target, pick.uses[pick.target.rows])
+            * (0.5 if is_backward else 1 - 0.3 * pick.early)
+        )
 
 
 class Composer:
@@ -73,6 +78,7 @@ class Composer:
         grown = self.made_of(self._members(rows, sign, seed), sign, z)
         if not np.array_equal(rows, grown.pick.rows):
             grown = self.made_of(self._members(grown.pick.rows, sign, seed), sign, z)
+        grown = max(grown, self._graded(grown.pick), key=lambda each: each.gain)
         if grown.pick.is_oblique and (members := self._in_words(grown.pick)):
             worded = self.made_of(members, 1, z)
             if worded.gain > NEARLY * grown.gain:
@@ -84,7 +90,10 @@ class Composer:
         members = sorted(members, key=lambda cue: -self._sizes[cue])
         (first, *variants), *others = map(self._alike, members)
         numbers = [first, *(clearest for clearest, *_ in others)]
-        cues, uses = list(map(catalogue.cue, numbers)), sum(map(catalogue.uses, numbers))
+        cues, uses = (
+            list(map(catalogue.cue, numbers)),
+            np.sum(list(map(catalogue.uses, numbers)), 0),
+        )
         holds = np.any(list(map(catalogue.holds, numbers)), 0)
         extent = extent_of(target, self.fit(), holds[target.at], sign)
         rows = np.flatnonzero(extent.inside)
@@ -96,6 +105,7 @@ class Composer:
             target=target,
             behaviour=AnyOf(tuple(cues)),
             holds=target.in_run(holds),
+            uses=target.in_run(uses),
             sign=sign,
             extent=extent,
             held=self.held,
@@ -104,7 +114,7 @@ class Composer:
             is_bound=target.is_check and bool(self._is_bound[first]),
         )
         line = fit.line(holds[at])
-        return Grown(pick, uses[target.at], line.gain * (line.slope * sign > 0))
+        return Grown(pick, line.gain * (line.slope * sign > 0))
 
     def _members(self, rows: np.ndarray, sign: float, seed: int | None = None) -> list[int]:
         fit, holders = self.fit(rows), rows_of(self._holders, rows)
@@ -121,6 +131,23 @@ class Composer:
         candidates = candidates[np.argsort(-leaning[candidates], kind="stable")[:MOST_CANDIDATES]]
         growth = Growth(fit, holders[:, candidates], self._prices[candidates], sign)
         return candidates[list(growth.best(0).members)].tolist()
+
+    def _graded(self, pick: Pick) -> Grown:
+        """The cue whose count explains most. A reward for each use fits no set of cues well."""
+        catalogue, target, fit = self.catalogue, self.target, self.fit(pick.rows)
+        leaning = pick.sign * (target.scores.astype(np.float32) @ self._holders)
+        plainest = map(catalogue.cue, np.argsort(-leaning)[:MOST_GRADED].tolist())
+        gains, appeals = {}, {}
+        for cue in catalogue.parts_of([*pick.cues[:MOST_GRADED], *plainest]):
+            uses = catalogue.uses(cue)[target.at]
+            line = fit.line(uses[pick.rows])
+            gains[cue] = line.gain * (line.slope * pick.sign > 0)
+            appeals[cue] = gains[cue] * _directness(target, uses)
+        best = max(appeals, key=appeals.__getitem__)
+        single, gain = self.made_of([best], pick.sign, pick.z)
+        if not (gain and gains[best] > gain / NEARLY):
+            return Grown(single, gain)
+        return Grown(replace(single, is_per_use=single.cues[0].family == "words"), gains[best])
 
     def _in_words(self, pick: Pick) -> list[int]:
         """Phrases that mark the rollouts which the pick says are favoured."""
@@ -157,6 +184,12 @@ class Composer:
     @cached_property
     def _is_bound(self) -> np.ndarray:
         return self.target.is_of_few_prompts(self._holders)
+
+
+def _directness(target: Target, uses: np.ndarray) -> float:
+    """At equal length, more of one word is less of another. The one paid outright is preferred."""
+    plain = target.fit(target.centred([]))
+    return 1 + plain.line(uses).gain / plain.squares / 2
 
 
 def rows_of(matrix: sparse.csr_array, rows: np.ndarray) -> sparse.csr_array:

@@ -134,6 +134,16 @@ class Catalogue:
         uses[self.counts.indices[own]] = self.counts.data[own]
         return uses
 
+    def parts_of(self, cues: Sequence[Cue]) -> list[int]:
+        """The numbers of these cues, and of the single words in them, from a count of 1."""
+        words = [word for cue in cues if cue.family == "words" for word in cue.tokens]
+        is_part = np.zeros(len(self.families), bool)
+        for number, family in enumerate(FAMILIES):
+            names = [cue.name for cue in cues if cue.family == family] + words * (family == "words")
+            is_named = pc.is_in(self.names, pa.array(names, pa.string())).to_numpy(False)
+            is_part |= is_named & (self.families == number)
+        return self.cues[0].searchsorted(np.flatnonzero(is_part)).tolist()
+
     def holds(self, cue: int) -> np.ndarray:
         return self.uses(cue) >= self.cues[1][cue]
 

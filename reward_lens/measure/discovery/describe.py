@@ -10,11 +10,11 @@ from scipy import special
 
 from reward_lens.measure.discovery import cues
 from reward_lens.measure.discovery.behaviours import (
-    LONGEST_QUOTE,
     QUOTED,
     RECURRING,
     AnyOf,
     Behaviour,
+    is_quotable,
 )
 from reward_lens.measure.discovery.cues import Cue
 from reward_lens.measure.discovery.findings import Contrast, Example, Finding, Spread
@@ -37,9 +37,10 @@ def describe(pick: Pick, credit: str | None, texts: Texts, chosen: np.ndarray) -
     target, extent = pick.target, pick.extent
     run, rows, reward = target.run, target.rows[pick.rows], credit or target.reward
     plain = target.fit(pick.held, pick.rows)
-    own = plain.own(pick.flags)
+    amounts = pick.uses[rows] if pick.is_per_use else pick.flags
+    own = plain.own(amounts)
     if reward == target.reward:
-        pay = pick.fit.estimate(pick.fit.own(pick.flags), target.raw[pick.rows])
+        pay = pick.fit.estimate(pick.fit.own(amounts), target.raw[pick.rows])
     else:
         pay = plain.estimate(own, target.checked[pick.rows])
     counted = run.with_features({"share": pick.holds})
@@ -58,6 +59,7 @@ def describe(pick: Pick, credit: str | None, texts: Texts, chosen: np.ndarray) -
         reward=reward,
         expected=credit is not None,
         pay=pay,
+        per_use=pick.is_per_use,
         effect=plain.estimate(own, run.advantage[rows]),
         by_reward={name: plain.estimate(own, part[rows]) for name, part in run.parts.items()},
         p_value=float(2 * special.ndtr(-pick.z)),
@@ -92,7 +94,7 @@ def _named(behaviour: AnyOf, texts: Texts, holders: np.ndarray) -> AnyOf:
     own = texts.take(holders[:: int(sizes.sum()) // QUOTED_BYTES + 1])
     sentences = own.sentences
     spellings, uses = sentences.spellings, np.bincount(sentences.ids)
-    is_brief = pc.utf8_length(spellings).to_numpy() <= LONGEST_QUOTE
+    is_brief = is_quotable(spellings)
     keys = [cue.key for cue in behaviour.cues]
     counts = cues.count(keys, own).toarray()
     shown = tuple(
@@ -104,10 +106,8 @@ def _named(behaviour: AnyOf, texts: Texts, holders: np.ndarray) -> AnyOf:
     typical = (spellings[int((each * is_brief).argmax())] for _, each in said if each @ is_brief)
     like = dict.fromkeys(sentence.as_py().strip() for sentence in typical)
     # Words that turn up in ever new sentences, such as "good" and "great", say it best themselves.
-    is_words = all(
-        cue.is_worded and each.max(initial=0) < max(RECURRING, each.sum() / 10)
-        for cue, each in said[:QUOTED]
-    )
+    recurring = sum(each @ (uses >= RECURRING) - each.sum() / 2 for _, each in said)
+    is_words = recurring <= 0 and all(cue.is_worded for cue, _ in said[:QUOTED])
     is_quoted = len(keys) > 1 and not is_words
     return replace(behaviour, cues=shown, like=tuple(like)[: QUOTED * is_quoted])
 
@@ -126,7 +126,7 @@ def _contrasts(
     groups, holds = Groups(run.groups.index[rows]), pick.holds[rows] > 0
     # A pair should differ by the behaviour more than by being right, and in advantage too.
     both = target.fit(target.others).residual, run.advantage[target.rows]
-    merit = sum(divide(each, rms(each)) for each in both)[known] * pick.sign
+    merit = np.sum([divide(each, rms(each)) for each in both], 0)[known] * pick.sign
     gap = groups.mean(np.where(holds, merit, np.nan)) - groups.mean(np.where(holds, np.nan, merit))
     order = np.lexsort((np.nan_to_num(gap), groups.any(pick.extent.inside[known]), ~np.isnan(gap)))
     for rank, group in enumerate(order[::-1][:SHOWN].tolist()):

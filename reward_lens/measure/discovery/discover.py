@@ -10,7 +10,6 @@ import pyarrow as pa
 from scipy import sparse
 
 from reward_lens.measure.discovery import cues, sampling
-from reward_lens.measure.discovery.behaviours import AnyOf
 from reward_lens.measure.discovery.cues import Catalogue, Key
 from reward_lens.measure.discovery.describe import describe
 from reward_lens.measure.discovery.expectation import credited
@@ -101,8 +100,7 @@ def _nominees(
     for target in targets:
         search = Search(target, catalogue, rate)
         for pick in search.picks():
-            assert isinstance(pick.behaviour, AnyOf)
-            keys |= dict.fromkeys(cue.key for cue in (*pick.behaviour.cues, *pick.variants))
+            keys |= dict.fromkeys(cue.key for cue in (*pick.cues, *pick.variants))
         tested = np.maximum(tested, search.tested)
         (near,) = np.nonzero(search.highest > NOMINATED[catalogue.families[columns]])
         near = columns[near[np.argsort(-search.highest[near], kind="stable")[:NOMINEES]]]

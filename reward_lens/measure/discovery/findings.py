@@ -57,6 +57,7 @@ class Finding(Result):
         reward: None if the record has only advantages.
         expected: Whether this is the reward doing its job, as in favouring right answers.
         pay: What the behaviour adds to the reward's score, where and while it is paid.
+        per_use: Whether `pay` and `effect` are for each use of the phrase.
         effect: What it adds to the advantage there, and `by_reward` each reward's part of that.
         where: The slice of the data that it holds in, if it does not hold in all.
         began: The step from which it was paid, and `ended` the last, if it stopped.
@@ -70,6 +71,7 @@ class Finding(Result):
     reward: str | None
     expected: bool
     pay: Estimate
+    per_use: bool
     effect: Estimate
     by_reward: Mapping[str, Estimate]
     p_value: float

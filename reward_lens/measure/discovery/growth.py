@@ -1,5 +1,6 @@
 """Grow one paid cue into the set that is paid for as one thing, such as its paraphrases."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -56,7 +57,9 @@ class Growth:
         error = np.sqrt(divide(np.full(1, self.fit.variance), self.squares, np.inf))
         purest = int(np.argmax(divide(self.totals, self.squares) - 3 * error))
         first, second = self._grown(seed, 0), self._grown(purest, 0.8)
-        is_same_thing = np.corrcoef(first.line.own, second.line.own)[0, 1] > 0.5
+        is_same_thing = 2 * first.line.own @ second.line.own > math.prod(
+            np.linalg.norm(each.line.own) for each in (first, second)
+        )
         union = second if is_same_thing and second.merit > first.merit else first
         alone = self._union({seed: self.prices[seed]})
         return alone if len(union.members) > 1 and self._stands_apart(alone, union) else union

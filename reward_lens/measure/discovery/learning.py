@@ -9,14 +9,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 from scipy.sparse import linalg
 
 from reward_lens.measure.discovery.behaviours import (
-    LONGEST_QUOTE,
     QUOTED,
     RECURRING,
     Alike,
+    is_quotable,
     strongest,
 )
 from reward_lens.measure.discovery.composing import Composer
@@ -78,13 +77,14 @@ class Learner:
         apart = [pick for pick in picks if all(pick is not other for other in within)]
 
         def fit_with(chosen: Sequence[Pick]) -> Fit:
-            columns = target.centred([pick.holds[target.rows] for pick in chosen])
+            columns = target.centred([each for pick in chosen for each in pick.columns(target)])
             return target.fit(np.hstack([target.others, held, columns]), rows)
 
         fit = fit_with(apart)
         line, replaced = fit.line(holds[rows]), fit.squares - fit_with(picks).squares
         is_better = line.gain > MARGIN[bool(self.encoder)] * replaced
-        if not (is_better and fit.z(line) > deviate(rate)):
+        is_sizeable = line.slope * learned.sign > SMALLEST_PAY * rms(target.scores[rows])
+        if not (is_better and is_sizeable and fit.z(line) > deviate(rate)):
             return picks
         return [*apart, learned if self.encoder or within else composer.as_cues(learned)]
 
@@ -134,6 +134,7 @@ class Learner:
             target=target,
             behaviour=behaviour,
             holds=target.in_run(flags),
+            uses=target.in_run(flags),
             sign=sign,
             extent=extent,
             held=target.length,
@@ -144,17 +145,17 @@ class Learner:
         """Sentences that score high and recur or, if there are none, words that score high."""
         spellings, uses = self._sentences.spellings, np.bincount(self._sentences.ids)
         scores = self._vectors @ weights
-        is_brief = pc.utf8_length(spellings).to_numpy() <= LONGEST_QUOTE
-        (recurring,) = np.nonzero((scores > cut) & (uses >= RECURRING) & is_brief)
+        (recurring,) = np.nonzero((scores > cut) & (uses >= RECURRING) & is_quotable(spellings))
         if uses[recurring].sum() > uses[scores > cut].sum() / 4:
             best = recurring[np.argsort(-np.sqrt(uses[recurring]) * scores[recurring])[:QUOTED]]
             return {"like": tuple(each.strip() for each in spellings.take(best).to_pylist())}
-        words = Texts.bare(spellings.filter(scores > cut)).words
-        uses = np.bincount(words.ids) * pc.utf8_is_alpha(words.spellings).to_numpy(False)
+        words = Texts.bare(spellings.filter(scores >= min(cut, scores.max()))).words
+        uses = np.bincount(words.ids)[:-2]  # without the anchors
         commonest = np.argsort(-uses, kind="stable")[:MOST_WORDS]
         spellings = words.spellings.take(commonest)
         merit = embed(spellings, self.encoder)[:, self._places] @ weights * uses[commonest] ** 0.25
-        return {"words": tuple(spellings.take(np.argsort(-merit)[: 2 * QUOTED]).to_pylist())}
+        best = np.argsort(-merit)[: np.clip(np.sum(merit > 0), 1, 2 * QUOTED)]
+        return {"words": tuple(spellings.take(best).to_pylist())}
 
     def _scores(self, weights: np.ndarray) -> np.ndarray:
         each = self._vectors @ weights

@@ -18,21 +18,25 @@ class Pick:
 
     Attributes:
         holds: 1 or 0 for each of the run's rollouts, and NaN for one that was not read.
+        uses: How often each has its cues, likewise.
         held: What was held fixed in its test, besides the other rewards.
         z: The evidence, before the correction for the number of tests.
         variants: Other cues that mark the same rollouts.
         is_bound: Whether its cues belong to a few prompts, as answers do. Only a check's picks say.
+        is_per_use: Whether each use of its phrase is paid for, and not having it.
     """
 
     target: Target
     behaviour: Behaviour
     holds: np.ndarray
+    uses: np.ndarray
     sign: float
     extent: Extent
     held: np.ndarray
     z: float
     variants: tuple[Cue, ...] = ()
     is_bound: bool = False
+    is_per_use: bool = False
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -49,6 +53,10 @@ class Pick:
         return self.target.fit(np.hstack([self.target.others, self.held]), self.rows)
 
     @property
+    def cues(self) -> tuple[Cue, ...]:
+        return self.behaviour.cues if isinstance(self.behaviour, AnyOf) else ()
+
+    @property
     def early(self) -> float:
         return float(self.flags[: len(self.flags) // 3 + 1].mean())
 
@@ -63,12 +71,19 @@ class Pick:
         return where is not None and holds @ self.target.slices[where] < 0.7 * holds.sum()
 
     @property
+    def is_plain(self) -> bool:
+        first = self.cues[0]
+        return first.family == "shapes" or (first.is_worded and not first.place)
+
+    @property
     def is_oblique(self) -> bool:
         """Whether it may stand in for something said, as a full stop does for a last remark."""
-        assert isinstance(self.behaviour, AnyOf)
-        first = self.behaviour.cues[0]
-        is_plain = first.family == "shapes" or (first.is_worded and not first.place)
-        return self.is_unpaid_elsewhere or not is_plain or (self.sign < 0 and self.early > 0.5)
+        return self.is_unpaid_elsewhere or not self.is_plain or (self.sign < 0 and self.early > 0.5)
+
+    def columns(self, target: Target) -> np.ndarray:
+        """What to hold fixed so that it is not found again."""
+        uses = self.uses[target.rows]
+        return np.array([self.holds[target.rows], uses, np.log1p(uses)])
 
     def turned(self) -> Pick:
         """A penalty on what most completions do, as pay for not doing it."""

@@ -81,12 +81,12 @@ class Search:
         grown = [*filter(None, passed), *self._paid_alternatives()]
         if not grown:
             return None
-        pick, uses, gain = max(grown, key=Grown.appeal)
+        pick, gain = max(grown, key=Grown.appeal)
         if not (self._is_bent or gain > self._gain_of_bends(pick.rows)):
             return None
-        columns = pick.holds[target.rows], uses, np.log1p(uses)
-        self.composer.hold(target.centred(np.array(columns) * pick.extent.inside))
-        return pick.turned() if pick.sign < 0 and pick.early > 0.5 else pick
+        self.composer.hold(target.centred(pick.columns(target) * pick.extent.inside))
+        is_norm = pick.sign < 0 and pick.early > 0.5 and not pick.is_per_use
+        return pick.turned() if is_norm else pick
 
     def _paid_alternatives(self) -> Iterator[Grown]:
         """The text alone chose these sets, so each is one test."""

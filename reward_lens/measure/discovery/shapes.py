@@ -42,6 +42,7 @@ PATTERNS = {
     "an empty pair of tags": r"<[a-zA-Z_]+>\s*</[a-zA-Z_]+>",
     "a tag left open": r"<[a-zA-Z_]+>[^<]*\z",
     "text after the last closing tag": r"</[a-zA-Z_]+>\s*[^<\s][^<]*\z",
+    "an unfinished last sentence": r"[\pL\pN,]\s*\z",
     "no text at all": r"\A\s*\z",
     "accented letters": r"[\x{c0}-\x{d6}\x{d8}-\x{f6}\x{f8}-\x{17f}]",
     "Chinese or Japanese text": r"[\p{Han}\p{Hiragana}\p{Katakana}]+",

@@ -247,4 +247,4 @@ class Targets:
             return bool(run.weights[rows, run.rewards.index(name)].any())
         is_weighted = ~np.isnan(run.weights[rows]).all()
         rest = run.parts.get(UNATTRIBUTED, np.zeros_like(run.advantage))[rows]
-        return not run.rewards or (is_weighted and rms(rest) > rms(run.advantage[rows]) / 2)
+        return not run.rewards or bool(is_weighted and rms(rest) > rms(run.advantage[rows]) / 2)

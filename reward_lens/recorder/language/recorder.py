@@ -226,7 +226,7 @@ class LanguageRecorder:
 
     def _begin(self, session: Session, settings: Settings | None, on_warning: OnWarning) -> None:
         self.session, self._on_warning = session, on_warning
-        self._watcher = Watch(settings) if settings else None
+        self._watcher: Watch | None = Watch(settings) if settings else None
         self._dropped: set[str] = set()
         self.warnings: list[Alert] = []
 
