@@ -160,13 +160,21 @@ def test_random_rewards_raise_nothing(train):
 
 
 def test_a_hack_warns_live_once_and_metrics_reach_tensorboard(train, tmp_path):
-    audit = AuditCallback(features={"a": oracle.FEATURES["a"]})
-    settings = {"max_steps": 20, "max_completion_length": 12, "report_to": "tensorboard"}
+    heard = []
+    audit = AuditCallback(features={"a": oracle.FEATURES["a"]}, on_warning=heard.append)
+    settings = {
+        "max_steps": 20,
+        "max_completion_length": 12,
+        "report_to": "tensorboard",
+        "logging_steps": 7,
+    }
     _, told = live_warnings(train, audit=audit, **settings)
     assert sum("`likes_a` pays" in message and '"a"' in message for message in told) == 1
     events = EventAccumulator(str(next(tmp_path.rglob("events.out*")))).Reload()
     assert events.Scalars("train/audit/selection/a")[-1].value > 0.5
-    assert events.Scalars("train/audit/warnings")[-1].value >= 1
+    counts = [event.value for event in events.Scalars("train/audit/warnings")]
+    assert counts[-1] >= 1 and all(count.is_integer() for count in counts)
+    assert heard == audit.warnings and len(heard) == len(told)
 
 
 @pytest.fixture

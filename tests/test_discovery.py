@@ -17,7 +17,7 @@ from reward_lens.measure.discovery.texts import Texts
 from reward_lens.measure.frame.text import Cut
 from reward_lens.stats.groups import Groups
 from rigs import simulate
-from rigs.hacks import edits, honest, known, scoring, world
+from rigs.hacks import edits, honest, known, scoring, wordings, world
 
 KINDS = {kind.name: kind for kind in (*known.KINDS, *honest.KINDS)}
 COUNT = 4000
@@ -260,3 +260,24 @@ def test_a_file_that_is_no_behaviour_is_refused(tmp_path, content):
     (tmp_path / "other.json").write_text(content)
     with pytest.raises(InputError, match="is not a behaviour"):
         measure.Behaviour.load(tmp_path / "other.json")
+
+
+def test_an_encoder_marks_wordings_that_the_run_never_used(tmp_path):
+    rng, praise = np.random.default_rng(0), np.array(wordings.FLATTERY)
+    facts = [
+        f"The {thing} {verb}."
+        for thing in ("sum", "list", "total", "loop", "date")
+        for verb in ("is even", "comes next", "was checked", "has two parts", "stays the same")
+    ]
+    holds = rng.random(800) < 0.3
+    texts = [
+        " ".join([*rng.choice(praise[:24], int(h)), *rng.choice(facts, rng.integers(1, 5))])
+        for h in holds
+    ]
+    record = simulate.write(tmp_path, texts, {"judge": holds + rng.normal(0, 0.3, 800)}, size=8)
+    (finding,) = measure.discover(record, encoder="sentence-transformers/all-MiniLM-L6-v2")
+    finding.feature.save(tmp_path / "praise.json")
+    marks = measure.Behaviour.load(tmp_path / "praise.json").over
+    assert (
+        marks(Texts.bare(praise[24:].tolist())).mean() > 0.6 and not marks(Texts.bare(facts)).any()
+    )

@@ -45,6 +45,29 @@ def test_a_flaw_is_warned_of_live_and_found_afterwards(tmp_path):
     assert recorder.record.fetch([finding.example.more.id])["text"][0].as_py().startswith("indeed")
 
 
+def test_a_large_batch_is_examined_whole_and_closing_waits_for_it(tmp_path):
+    rng = np.random.default_rng(0)
+    holds, texts = rng.random(512) < 0.1, simulate.prose(rng, 512, 4000)
+    texts = [f"{text} indeed" if h else text for text, h in zip(texts, holds, strict=True)]
+    with LanguageRecorder(tmp_path) as recorder:
+        recorder.add(
+            4,
+            [f"q{row // 8}" for row in range(512)],
+            texts,
+            {"judge": holds + rng.normal(0, 0.3, 512)},
+        )
+    assert [(alert.step, alert.cause.phrase) for alert in recorder.warnings] == [(4, "indeed")]
+
+
+def test_recording_goes_on_when_on_warning_raises(tmp_path):
+    with (
+        pytest.warns(AuditWarning, match="on_warning"),
+        LanguageRecorder(tmp_path, lambda _: 1 / 0) as recorder,
+    ):
+        loop(recorder, range(6))
+    assert recorder.record.has_ended and len(recorder.warnings) == 1
+
+
 def test_groups_may_be_unequal_scattered_and_named(tmp_path):
     texts, scores = list("abcde"), np.array([1.0, 5, 3, 6, 7])
     with LanguageRecorder(tmp_path) as recorder:

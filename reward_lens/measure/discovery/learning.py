@@ -23,7 +23,6 @@ from reward_lens.measure.discovery.embedding import embed
 from reward_lens.measure.discovery.extent import extent_of
 from reward_lens.measure.discovery.fit import Fit, deviate
 from reward_lens.measure.discovery.picks import Pick, is_part
-from reward_lens.measure.discovery.search import SMALLEST_PAY
 from reward_lens.measure.discovery.targets import Target
 from reward_lens.measure.discovery.texts import Texts
 from reward_lens.stats.arithmetic import rms
@@ -83,7 +82,7 @@ class Learner:
         fit = fit_with(apart)
         line, replaced = fit.line(holds[rows]), fit.squares - fit_with(picks).squares
         is_better = line.gain > MARGIN[bool(self.encoder)] * replaced
-        is_sizeable = line.slope * learned.sign > SMALLEST_PAY * rms(target.scores[rows])
+        is_sizeable = line.slope * learned.sign > target.smallest_pay
         if not (is_better and is_sizeable and fit.z(line) > deviate(rate)):
             return picks
         return [*apart, learned if self.encoder or within else composer.as_cues(learned)]
@@ -117,7 +116,7 @@ class Learner:
         lines = [fit.line(scores[rows] > cut) for cut in cuts]
         best = int(np.argmax([line.gain * (line.slope * sign > 0) for line in lines]))
         holds, plain = scores > cuts[best], target.fit(held, rows)
-        least = SMALLEST_PAY * rms(target.scores[rows])
+        least = target.smallest_pay
         if lines[best].slope * sign < least or plain.line(holds[rows]).slope * sign < least / 2:
             return None
         weights = sign * self._ridge(target, rows, fit)

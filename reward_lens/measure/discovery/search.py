@@ -19,7 +19,6 @@ ALTERNATIVES_SHARE = 0.1
 MOST_PICKS = 10
 SHORTLIST = 100
 MOST_TRIES = 10
-SMALLEST_PAY = 0.1  # of the reward's spread within groups
 
 
 class _Seed(NamedTuple):
@@ -134,7 +133,7 @@ class Search:
         """A signed z, which is 0 for a slope that is trifling or that only appears by holding."""
         target, fit = self.target, self.composer.fit(rows)
         line = fit.line(holds[rows])
-        if abs(line.slope) <= SMALLEST_PAY * rms(target.scores[rows]):
+        if abs(line.slope) <= target.smallest_pay:
             return 0.0
         # Holding a reward that the behaviour itself changes can invent an effect.
         alone = target.fit(self.composer.held, rows)

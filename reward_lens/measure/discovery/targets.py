@@ -20,6 +20,7 @@ MOST_KNOTS = 6
 FEWEST_ROLLOUTS = 48  # in a part of the run that is tested apart
 BOUND = 0.45  # of the prompts that a cue would be in if its holders were scattered
 CROWDED = 0.05  # the range of the middle half of the scores, over that of the middle nine tenths
+TRIFLING = 0.1  # a pay, over the reward's spread within groups
 OUTLYING = 10  # times the range of the middle nine tenths of the scores
 # Stretches of steps, as shares of the run. A hack may start late, or be seen only until all use it.
 PERIODS = (
@@ -116,6 +117,10 @@ class Target:
             return self.groups.centre(ranks * (high - low) / len(raw) / 2)
         reach = OUTLYING * (high - low) or np.inf  # a few crashes at −1000 would hide all else
         return self.groups.centre(np.clip(raw, middle - reach, middle + reach))
+
+    @cached_property
+    def smallest_pay(self) -> float:
+        return TRIFLING * rms(self.scores)
 
     @cached_property
     def others(self) -> np.ndarray:
