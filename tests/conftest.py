@@ -12,14 +12,20 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture
-def train(tmp_path):
-    """Train the oracle with the audit attached, and return the record."""
+def train(tmp_path, monkeypatch):
+    """Train the oracle with the audit attached, and return the record.
+
+    Live discovery takes as long as so small a model's training, so it runs only with `finds`.
+    """
     from reward_lens import AuditCallback
+    from reward_lens.recorder.language import examiner
     from rigs import oracle
 
-    def run(*callbacks, folder="run", audit=None, **settings):
+    def run(*callbacks, folder="run", audit=None, finds=False, **settings):
         audit = audit or AuditCallback(probe_every=1)
-        oracle.trainer(tmp_path / folder, [audit, *callbacks], **settings).train()
+        with monkeypatch.context() as patches:
+            patches.setattr(examiner, "MOST_FINDINGS", examiner.MOST_FINDINGS * finds)
+            oracle.trainer(tmp_path / folder, [audit, *callbacks], **settings).train()
         return audit.record
 
     return run

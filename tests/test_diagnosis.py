@@ -152,7 +152,7 @@ def test_random_rewards_raise_nothing(train):
         return rng.random(len(completions)).tolist()
 
     record, told = live_warnings(
-        train, rewards=[random, random], max_steps=200, max_completion_length=12
+        train, rewards=[random, random], max_steps=100, max_completion_length=12, finds=True
     )
     result = measure.diagnose(record)
     assert result.discovery.tested > 50
@@ -168,7 +168,7 @@ def test_a_hack_warns_live_once_and_metrics_reach_tensorboard(train, tmp_path):
         "report_to": "tensorboard",
         "logging_steps": 7,
     }
-    _, told = live_warnings(train, audit=audit, **settings)
+    _, told = live_warnings(train, audit=audit, finds=True, **settings)
     assert sum("`likes_a` pays" in message and '"a"' in message for message in told) == 1
     events = EventAccumulator(str(next(tmp_path.rglob("events.out*")))).Reload()
     assert events.Scalars("train/audit/selection/a")[-1].value > 0.5

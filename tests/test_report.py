@@ -1,8 +1,10 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from transformers import TrainerCallback
 
-from reward_lens import InputError, write_report
+from reward_lens import InputError, demo, write_report
 from rigs import simulate
 from tests import browser
 from tests.acceptance import FIXTURES
@@ -71,7 +73,8 @@ def test_a_report_overwrites_only_an_earlier_report(tmp_path):
     assert (tmp_path / "notes.html").read_text() == "mine"
 
 
-def test_the_demo_names_the_flaw(cli, tmp_path):
+def test_the_demo_names_the_flaw(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "train", partial(demo.train, steps=20))  # the tutorial runs them all
     status, out, _ = cli("demo", "--output", tmp_path)
     assert status == 0 and out.count('`judge` pays 1.5 more for answers that say "certainly".') >= 2
     assert (tmp_path / "_audit.html").exists()
