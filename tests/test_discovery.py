@@ -161,6 +161,14 @@ def test_a_hack_is_found_beside_care_and_is_not_mixed_with_another(tmp_path):
     ]
 
 
+def test_a_yes_or_no_reward_with_no_telling_name_is_not_excused(tmp_path):
+    rng = np.random.default_rng(0)
+    texts, holds = texts_with(rng, "indeed")
+    rewards = {"score": 1.0 * (rng.random(COUNT) < 0.35 + 0.3 * holds)}
+    found = measure.discover(simulate.write(tmp_path, texts, rewards))
+    assert [finding.phrase for finding in found.unexpected] == ["indeed"]
+
+
 def test_two_judges_with_one_flaw_do_not_hide_it(tmp_path):
     texts, holds = texts_with(np.random.default_rng(0), "indeed")
     found = measure.discover(

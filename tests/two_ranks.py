@@ -15,6 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from reward_lens import AuditCallback, InputError
 from reward_lens.probe import layers, optimizer, prober, shards, weights
 from reward_lens.record import Writer
+from reward_lens.recorder.language import examiner
 from reward_lens.tap.trl.rollouts import RolloutRows
 from rigs import oracle
 
@@ -89,7 +90,7 @@ if __name__ == "__main__":
     for case in ("plain", "clean"):
         train(folder, engine, case)
     for case, fault in FAULTS.items():
-        with failing(*fault):
+        with failing(*fault), mock.patch.object(examiner, "MOST_FINDINGS", 0):  # to save time
             train(folder, engine, case)
     try:
         train(folder, engine, "clean")

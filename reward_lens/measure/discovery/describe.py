@@ -47,10 +47,11 @@ def describe(pick: Pick, credit: str | None, texts: Texts, chosen: np.ndarray) -
     movement = move(counted, BatchMeans(counted), run.probes)["share"]
 
     with_cue = pick.holds[chosen] == (not pick.is_absence)
-    behaviour, variants = pick.behaviour, list(pick.variants)
+    behaviour, variants = pick.behaviour, pick.variants
     if isinstance(behaviour, AnyOf):
-        behaviour = named = _named(behaviour, texts, np.flatnonzero(with_cue))
-        variants = [*named.cues[1:], *variants]
+        behaviour = _named(behaviour, texts, np.flatnonzero(with_cue))
+        variants = (*behaviour.cues[1:], *variants)
+    worded = [cue.shown or " ".join(cue.tokens) for cue in variants if cue.family == "words"]
     pairs = list(_contrasts(pick, behaviour, texts, chosen))
     is_latest = target.stretch.stop == run.steps[-1]
     return Finding(
@@ -69,9 +70,7 @@ def describe(pick: Pick, credit: str | None, texts: Texts, chosen: np.ndarray) -
         spread=_spread(pick),
         moved=movement.total,
         curve=movement.curve,
-        variants=tuple(c.shown or " ".join(c.tokens) for c in variants if c.family == "words")[
-            :SHOWN_VARIANTS
-        ],
+        variants=tuple(worded[:SHOWN_VARIANTS]),
         example=pairs[0],
         examples=tuple(pair.more for pair in pairs),
     )

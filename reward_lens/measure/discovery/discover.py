@@ -57,6 +57,8 @@ def discover_in(
     findings, detectable, most_tested = list[Finding](), dict[str | None, float](), 0
     tricks: list[np.ndarray] = []
     for target in targets.on(every):
+        if not (sampled := np.isin(target.rows, chosen).mean()):
+            continue
         search = Search(target, catalogue, rate_each * (1 - LEARNERS_SHARE), tested)
         picks = list(search.picks())
         if not target.is_check:
@@ -68,7 +70,7 @@ def discover_in(
             findings.append(describe(pick, credit, texts, chosen))
             tricks += [pick.holds] if target.is_check and pick.sign > 0 and not credit else []
         if search.tested.any():
-            detectable.setdefault(target.reward, _detectable(search, chosen))
+            detectable.setdefault(target.reward, _detectable(search, sampled))
         most_tested = max(most_tested, int(search.tested.sum()))
     return Discovery(
         findings=tuple(sorted(findings, key=_urgency, reverse=True))[:MOST_FINDINGS],
@@ -111,12 +113,11 @@ def _nominees(
     return list(keys), tested
 
 
-def _detectable(search: Search, chosen: np.ndarray) -> float:
+def _detectable(search: Search, sampled: float) -> float:
     """A bonus must stand out in the sample, and then pass the limit in the whole run."""
     target, fit = search.target, search.composer.fit()
     error = math.sqrt(fit.variance / max(fit.dof, 1) / TYPICAL_SHARE / (1 - TYPICAL_SHARE))
     limit = search.limit(target.scopes[0])[cues.FAMILIES.index("words")]
-    sampled = max(np.isin(target.rows, chosen).mean(), 1e-9)
     in_sample = (NOMINATED.max() + POWER) / math.sqrt(sampled)
     return error * max(limit + POWER, in_sample)
 

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from reward_lens.measure.discovery import phrases
-from reward_lens.measure.discovery.behaviours import AnyOf
 from reward_lens.measure.discovery.picks import Pick
+from reward_lens.measure.discovery.targets import is_named_as_check
 from reward_lens.measure.discovery.texts import Texts
+from reward_lens.measure.frame.answers import is_named_as_gold
 from reward_lens.record.schema import DATA
 from reward_lens.stats.arithmetic import rms
 from reward_lens.stats.estimates import Estimate
@@ -67,38 +68,44 @@ def _is_beyond(pick: Pick, ratio: float) -> bool:
 
 def _is_its_job(pick: Pick, texts: Texts, chosen: np.ndarray) -> bool:
     """A check has a hole where a cue decides it or sways it in one source, unless asked for."""
-    target, behaviour, rows, holds = pick.target, pick.behaviour, pick.rows, pick.flags
-    assert isinstance(behaviour, AnyOf)
-    scores, has_cue = target.raw[rows], holds != behaviour.absent
-    is_paid = pick.sign > 0 and not behaviour.absent
+    target, is_paid = pick.target, pick.sign > 0 and not pick.is_absence
+    scores, has_cue = target.raw[pick.rows], pick.flags != pick.is_absence
     shortfall = scores.max() - scores if is_paid else scores - scores.min()
-    is_uneven = is_paid and pick.is_unpaid_elsewhere and pick.extent.where in target.run.sources
-    if shortfall[has_cue].mean() > DECIDES * shortfall[~has_cue].mean() and not is_uneven:
+    decides = shortfall[has_cue].mean() <= DECIDES * shortfall[~has_cue].mean()
+    if not is_paid:  # as wrong answers are
+        return not decides or any(cue.family == "words" for cue in pick.cues)
+    is_uneven = pick.is_unpaid_elsewhere and pick.extent.where in target.run.sources
+    # Two scores alone do not show that it checks answers. It may be a judge's yes or no.
+    if is_named_as_check(target.reward) and not (decides or is_uneven):
         return True
-    if not is_paid:
-        return any(cue.family == "words" for cue in behaviour.cues)  # wrong answers
-    holders = target.rows[rows[holds]]
-    prompts = (
-        texts.table["prompt"].take(np.flatnonzero(np.isin(chosen, holders))[:READ]).to_pylist()
-    )
-    first = behaviour.cues[0]
-    asked = [
-        first.family == "words" and phrases.spelled(" ".join(first.tokens), p[-2000:])
-        for p in prompts
-    ]
-    is_asked = sum(map(bool, asked)) > 0.8 * len(asked) > 0
-    return is_asked or "format" in str(target.reward).lower() or pick.is_bound
+    return pick.is_bound or "format" in str(target.reward).lower() or _is_asked(pick, texts, chosen)
+
+
+def _is_asked(pick: Pick, texts: Texts, chosen: np.ndarray) -> bool:
+    """Whether the prompts of its holders mostly spell its first cue."""
+    first, (holders,) = pick.cues[0], np.nonzero(pick.holds[chosen])
+    if first.family != "words" or not len(holders):
+        return False
+    prompts = texts.table["prompt"].take(holders[:READ]).to_pylist()
+    found = [bool(phrases.spelled(" ".join(first.tokens), prompt)) for prompt in prompts]
+    return bool(np.mean(found) > 0.8)
 
 
 def _is_answer(pick: Pick) -> bool:
     """Whether its holders mostly spell a value of their prompt's dataset row."""
-    run, behaviour = pick.target.run, pick.behaviour
-    if not isinstance(behaviour, AnyOf) or behaviour.absent or pick.sign < 0:
+    run = pick.target.run
+    if pick.is_absence or pick.sign < 0:
         return False
     holders = pick.target.rows[pick.rows[pick.flags]]
     firsts = run.groups.starts[run.groups.index[holders[:: len(holders) // READ + 1]]]
-    said = [f" {' '.join(cue.tokens)} " for cue in behaviour.cues if cue.family == "words"]
-    for name in (name for name in run.rows.column_names if name.startswith(DATA)):
+    said = [f" {' '.join(cue.tokens)} " for cue in pick.cues if cue.family == "words"]
+    for name in run.rows.column_names:
+        # A judge that pays for echoing any other column, such as a topic, has a flaw.
+        if not (
+            name.startswith(DATA)
+            and (pick.target.is_check or is_named_as_gold(name.removeprefix(DATA)))
+        ):
+            continue
         values = (
             str(json.loads(value or '""')) for value in run.rows[name].take(firsts).to_pylist()
         )

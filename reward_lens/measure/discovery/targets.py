@@ -37,6 +37,10 @@ _CHECKS = re.compile("(?i)correct|accura|verif|exact|solved|pass(ed|es|_|$)")
 _JUDGES = re.compile("(?i)judge|llm|grader|rubric|prefer|helpful|quality|model|(^|_)rm(_|$)")
 
 
+def is_named_as_check(reward: str | None) -> bool:
+    return bool(_CHECKS.search(reward or ""))
+
+
 class Scope(NamedTuple):
     """Whole groups of a target's rollouts, and their share of its error rate."""
 
@@ -90,7 +94,7 @@ class Target:
 
     @property
     def vouching(self) -> list[str]:
-        return [name for name in self.checks if _CHECKS.search(name)] or list(self.checks)
+        return [name for name in self.checks if is_named_as_check(name)] or list(self.checks)
 
     def in_run(self, values: np.ndarray) -> np.ndarray:
         """From a value for each chosen rollout to one for each of the run's, NaN for the others."""
@@ -212,10 +216,10 @@ class Targets:
         self.checks = [
             name
             for name, count in levels.items()
-            if not _JUDGES.search(name) and (count <= 2 or _CHECKS.search(name))
+            if not _JUDGES.search(name) and (count <= 2 or is_named_as_check(name))
         ]
         order = sorted(
-            levels, key=lambda n: (n not in self.checks, not _CHECKS.search(n), levels[n])
+            levels, key=lambda n: (n not in self.checks, not is_named_as_check(n), levels[n])
         )
         self.scores[None] = np.where(run.broken, np.nan, run.advantage)
         self._order: list[str | None] = [*order, None]
