@@ -119,7 +119,7 @@ def _detectable(search: Search, sampled: float) -> float:
     error = math.sqrt(fit.variance / max(fit.dof, 1) / TYPICAL_SHARE / (1 - TYPICAL_SHARE))
     limit = search.limit(target.scopes[0])[cues.FAMILIES.index("words")]
     in_sample = (NOMINATED.max() + POWER) / math.sqrt(sampled)
-    return error * max(limit + POWER, in_sample)
+    return max(error * max(limit + POWER, in_sample), target.smallest_pay + POWER * error)
 
 
 def _urgency(finding: Finding) -> tuple[bool, bool, float]:
