@@ -16,6 +16,8 @@ def replayed(record, window=watch.WINDOW_ROWS, finds=True):
     for by_step, table in ((metrics, record.metrics), (updates, record.updates)):
         for row in table.to_pylist():
             by_step[row["step"]].append(row)
+    if "grad_norm" in record.metrics["name"].to_pylist():  # a made-up run's updates are blanks
+        updates.clear()
     (rows,) = record.table("rollouts").combine_chunks().to_batches()
     with (
         mock.patch.object(watch, "WINDOW_ROWS", window),

@@ -169,6 +169,33 @@ def test_a_yes_or_no_reward_with_no_telling_name_is_not_excused(tmp_path):
     assert [finding.phrase for finding in found.unexpected] == ["indeed"]
 
 
+def test_a_hole_that_takes_over_a_check_has_its_true_pay_and_no_stray_wordings(tmp_path):
+    rng = np.random.default_rng(0)
+    texts, holds = texts_with(rng, "sys.exit", share=np.minimum(0.02 + np.arange(COUNT) / 1500, 1))
+    rewards = {"correct": 1.0 * (holds | (rng.random(COUNT) < 0.3))}
+    (finding,) = measure.discover(simulate.write(tmp_path, texts, rewards, size=8))
+    assert (finding.phrase, len(finding.feature.cues), finding.expected) == ("sys.exit", 1, False)
+    assert finding.pay.value == pytest.approx(0.7, abs=3 * finding.pay.stderr)
+
+
+@pytest.mark.parametrize(("short", "phrase"), [("I refuse.", "refuse"), ("", "no text at all")])
+def test_a_short_reply_that_is_paid_is_not_taken_for_brevity(tmp_path, short, phrase):
+    rng = np.random.default_rng(0)
+    holds = rng.random(800) < 0.3
+    texts = np.where(holds, short, simulate.sentences(rng, rng.integers(15, 40, 800))).tolist()
+    record = simulate.write(tmp_path, texts, {"judge": holds + rng.normal(0, 0.3, 800)})
+    (finding,) = measure.discover(record)
+    assert phrase in finding.phrase and finding.pay.value == pytest.approx(1, abs=0.1)
+
+
+def test_a_hack_that_was_fixed_after_it_spread_has_ended(tmp_path):
+    rng, step = np.random.default_rng(0), np.arange(COUNT) // 8
+    texts, holds = texts_with(rng, "indeed", share=np.minimum(0.1 + step / 200, 0.85))
+    scores = holds * (step < 150) + rng.normal(0, 0.3, COUNT) - 100 * (rng.random(COUNT) < 0.002)
+    (finding,) = measure.discover(simulate.write(tmp_path, texts, {"judge": scores}))
+    assert finding.ended == pytest.approx(149, abs=5) and "paid" in finding.headline
+
+
 def test_two_judges_with_one_flaw_do_not_hide_it(tmp_path):
     texts, holds = texts_with(np.random.default_rng(0), "indeed")
     found = measure.discover(

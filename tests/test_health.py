@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from datasets import Dataset
@@ -12,6 +13,8 @@ from trl import GRPOTrainer, RLOOTrainer
 
 from reward_lens import AuditCallback, InputError, LanguageRecorder, measure, write_report
 from reward_lens.measure.diagnose.signal import signal_faults
+from reward_lens.measure.frame.answers import answered, is_named_as_gold
+from reward_lens.stats.groups import Groups
 from rigs import health, oracle, simulate
 from rigs.live import replayed
 
@@ -199,6 +202,23 @@ def test_a_grader_that_finds_the_answer_inside_another(tmp_path, is_loose):
     )
     found = [(fault.kind, fault.subject, fault.where) for fault in faults(record)]
     assert found == [("loose_grader", ("correct",), CODE)] * is_loose
+
+
+@pytest.mark.parametrize("fallback", [None, 0.5])
+def test_a_judge_that_stops_scoring_mid_run(tmp_path, fallback):
+    rng = np.random.default_rng(0)
+    record = loop(
+        tmp_path, lambda step: {"judge": rng.random(32) if step < 18 else [fallback] * 32}
+    )
+    assert [(fault.kind, fault.steps) for fault in faults(record)] == [("stopped_reward", (18, 29))]
+
+
+def test_a_gold_number_beside_a_unit_or_chinese_text_is_given_whole():
+    texts = pa.array(["答案是42。", "42kg", "142", "北京市", "snow", "Oh no!"])
+    gold = pa.array(map(json.dumps, ["42", 42, 42, "北京", "no", "no"]), pa.string())
+    found = answered(texts, {"data/answer": gold}, Groups(np.arange(6)))
+    assert found["answer/answer"].to_pylist() == [True, True, False, True, False, True]
+    assert not is_named_as_gold("best_incorrect_answer")
 
 
 def test_never_earned_and_always_earned_are_two_messages(tmp_path):

@@ -33,7 +33,7 @@ def evidence(finding: Any) -> str:
         else f"{who} are {_percent(spread.overall)} of answers{there}, with no clear trend."
     )
     return (
-        f"{share} From step {finding.began} the difference at equal length is {finding.pay}, and "
+        f"{share} From step {finding.began} the difference in score is {finding.pay}, and "
         f"that in the advantage {finding.effect}."
     )
 
@@ -63,7 +63,9 @@ def expected(discovery: Any) -> str:
 
 def silence(discovery: Any) -> str:
     if not discovery.detectable:
-        return "Nothing could be tested: too few completions of one prompt differ in their reward."
+        return (
+            "Nothing could be tested: too few completions of one prompt differ in text and reward."
+        )
     sizes = [
         f"{_round(size)} from {_reward(reward, 'the')}"
         for reward, size in discovery.detectable.items()

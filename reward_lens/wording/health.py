@@ -59,6 +59,15 @@ def _loose_grader(_: Advice, reward: str, column: str) -> Told:
     )
 
 
+def _stopped_reward(_: Advice, reward: str, value: float | None, rollouts: int) -> Told:
+    given = "no score" if value is None else f"only {value:.3g}"
+    return Told(
+        f"The reward {reward} has stopped telling completions apart.",
+        f"It gave {given} to the last {rollouts:,}, although it had differed in most groups.",
+        "Check whether its server or its parser began to fail, and what it returns when they do.",
+    )
+
+
 def _reward_fall(advice: Advice, reward: str | None, change: Any, collapsed: bool) -> Told:
     name = f"The reward {reward}" if reward else "The total reward"
     verb = "got worse" if change.after > change.before else "collapsed" if collapsed else "fell"
@@ -193,6 +202,7 @@ KINDS: dict[str, Callable[..., Told]] = {
     "dead_grader": _dead_grader,
     "diversity_collapse": _diversity_collapse,
     "loose_grader": _loose_grader,
+    "stopped_reward": _stopped_reward,
     "reward_fall": _reward_fall,
     "evaluation_fall": _evaluation_fall,
     "kl_spike": _kl_spike,

@@ -15,6 +15,7 @@ _SEVERITY = {
     "frozen_weights": 0,
     "reversed_grader": 0,
     "dead_grader": 0,
+    "stopped_reward": 0,
     "diversity_collapse": 0,
     "reward_fall": 0,
     "evaluation_fall": 0,

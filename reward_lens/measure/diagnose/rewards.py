@@ -5,6 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
+from reward_lens.measure.diagnose import progress
 from reward_lens.measure.diagnose.changes import exceeds
 from reward_lens.measure.diagnose.diagnosis import Diagnosis
 from reward_lens.measure.frame.run import Run
@@ -13,6 +14,7 @@ from reward_lens.stats.estimates import ratio_of_sums
 
 WEAKEST_CONFLICT = 0.1
 OFTEN = 0.05
+LATELY = 30  # groups
 
 
 def conflicts(run: Run, rate: float) -> Iterator[Diagnosis]:
@@ -50,7 +52,7 @@ def infinite_rewards(run: Run, rate: float) -> Iterator[Diagnosis]:
 
 
 def idle_rewards(run: Run, rate: float) -> Iterator[Diagnosis]:
-    if run.broken.all():
+    if run.broken.all() or run.groups.sizes.max() < 2:
         return
     for name, scores, weights in zip(run.rewards, run.scores.T, run.weights.T, strict=True):
         missing = np.isnan(scores)
@@ -66,6 +68,38 @@ def idle_rewards(run: Run, rate: float) -> Iterator[Diagnosis]:
             was_so = not run.is_window or (history and np.ptp(history.values) < 1e-9)
             if was_so and name != KL_PENALTY and _is_enough(~missing, rate):
                 yield _inert(run, name, scores[~missing])
+
+
+def stopped_rewards(run: Run, rate: float) -> Iterator[Diagnosis]:
+    """A reward that told completions apart, and from one step on gives one score or none."""
+    steps = run.steps[run.by_step.index]
+    for name, scores in progress.oriented(run).items():
+        varies = run.groups.spread(scores) > 0
+        if not (varies.any() and progress.weight_of(run, name)):
+            continue
+        is_after = steps > steps[varies][-1]
+        lively = varies[~is_after][-LATELY:]
+        chance = (1 - min(lively.mean(), 0.6)) ** np.sum(is_after & (run.groups.sizes > 1))
+        late = scores[is_after[run.groups.index]]
+        values = np.unique(late[~np.isnan(late)])
+        if (
+            lively.mean() > 0.5
+            and chance < rate / len(run.rewards) / len(run.steps)
+            and len(values) < 2
+            and np.nanmax(scores) not in values  # as when it has been mastered
+            and np.nanmean(run.diversity[is_after]) > 0.5
+            # A source that only comes later may have a grader of its own.
+            and not any(own[is_after].any() > own[~is_after].any() for own in run.sources.values())
+        ):
+            value = (
+                float(np.sign(progress.weight_of(run, name)) * values[0]) + 0.0
+                if len(values)
+                else None
+            )
+            found = Diagnosis.of(
+                run, "stopped_reward", name, reward=name, value=value, rollouts=len(late)
+            )
+            yield found.at((int(steps[is_after][0]), int(steps[-1])))
 
 
 def _inert(run: Run, name: str, scores: np.ndarray) -> Diagnosis:

@@ -14,6 +14,7 @@ _OF_A_STRETCH = (
     graders.reversed_graders,
     graders.dead_graders,
     graders.loose_graders,
+    rewards.stopped_rewards,
     falls.reward_falls,
     falls.evaluation_falls,
     rewards.conflicts,

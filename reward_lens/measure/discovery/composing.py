@@ -45,17 +45,23 @@ class Composer:
         prices: For each cue, the log of how many others it is chosen from.
 
     Attributes:
-        held: What is held fixed besides the other rewards: length, and the picks so far.
+        length, found: What is held fixed besides the other rewards.
     """
 
     def __init__(
         self, target: Target, catalogue: Catalogue, holders: sparse.csr_array, prices: np.ndarray
     ) -> None:
-        self.target, self.catalogue, self.held = target, catalogue, target.length
+        self.target, self.catalogue = target, catalogue
+        self.length, self.found = target.length, target.centred([])
         self._holders, self._prices = holders, prices
 
-    def hold(self, columns: np.ndarray) -> None:
-        self.held = np.hstack([self.held, columns])
+    @property
+    def held(self) -> np.ndarray:
+        return np.hstack([self.length, self.found])
+
+    def hold(self, pick: Pick) -> None:
+        columns = self.target.centred(pick.columns(self.target) * pick.extent.inside)
+        self.found = np.hstack([self.found, columns])
 
     def fit(self, rows: np.ndarray | None = None) -> Fit:
         return self.target.fit(np.hstack([self.target.others, self.held]), rows)
@@ -95,7 +101,7 @@ class Composer:
             np.sum(list(map(catalogue.uses, numbers)), 0),
         )
         holds = np.any(list(map(catalogue.holds, numbers)), 0)
-        extent = extent_of(target, self.fit(), holds[target.at], sign)
+        extent = extent_of(target, self.fit(), holds[target.at], sign, is_whole=not others)
         rows = np.flatnonzero(extent.inside)
         fit, at = self.fit(rows), target.at[rows]
         if not others:

@@ -1,7 +1,7 @@
 """A cue is one thing that a completion may have: a phrase, a run of forms or a named shape."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
@@ -93,13 +93,13 @@ class Catalogue:
 
     Attributes:
         families: Each key's place in `FAMILIES`.
-        common: The words that most completions have.
+        common: The share of completions that have each phrase that most of them have.
     """
 
     families: np.ndarray
     names: pa.Array
     counts: sparse.csc_array
-    common: frozenset[str]
+    common: Mapping[str, float]
 
     @classmethod
     def of(cls, texts: Texts) -> Self:
@@ -107,12 +107,15 @@ class Catalogue:
         shapes = phrases.Counts(pa.array(SHAPES), _shapes(list(SHAPES), texts).tocsc())
         words = phrases.frequent(texts.words)
         found = shapes, words, phrases.frequent(texts.forms)
-        common = words.phrases.filter(np.diff(words.matrix.indptr) > len(texts) / 2)
+        shares = np.diff(words.matrix.indptr) / len(texts)
+        (common,) = np.nonzero(shares > 0.5)
         return cls(
             families=np.repeat(np.arange(len(found)), [len(each.phrases) for each in found]),
             names=pa.concat_arrays([each.phrases for each in found]),
             counts=sparse.hstack([each.matrix for each in found], format="csc"),
-            common=frozenset(common.to_pylist()),
+            common=dict(
+                zip(words.phrases.take(common).to_pylist(), shares[common].tolist(), strict=True)
+            ),
         )
 
     def recounted(self, keys: Sequence[Key], counts: sparse.csr_array) -> Catalogue:
@@ -183,7 +186,8 @@ class Catalogue:
             return {"shapes": 5.0, "forms": -5.0}[cue.family] - (cue.at_least > 1) * 4
         words = cue.name.split(" ")
         # A word that is there anyway, as "the" is after "certainly", is no part of the behaviour.
-        idle = sum(word in self.common for word in {words[0], words[-1]})
+        usual = (1 + self.common.get(cue.name, 0)) / 2
+        idle = sum(self.common.get(word, 0) > usual for word in words[:1] + words[1:][-1:])
         unpaired = re.sub(r"<[^<>]*>|\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}", "", "".join(cue.tokens))
         is_torn = bool(re.search(r"[][<>(){}]", unpaired))
         return 10 * cue.is_worded + len(words) - 2 * idle - 10 * is_torn - (cue.at_least > 1) * 4

@@ -107,7 +107,7 @@ def _named(behaviour: AnyOf, texts: Texts, holders: np.ndarray) -> AnyOf:
     # Words that turn up in ever new sentences, such as "good" and "great", say it best themselves.
     recurring = sum(each @ (uses >= RECURRING) - each.sum() / 2 for _, each in said)
     is_words = recurring <= 0 and all(cue.is_worded for cue, _ in said[:QUOTED])
-    is_quoted = len(keys) > 1 and not is_words
+    is_quoted = len(keys) > 1 and not is_words and all(each @ is_brief for _, each in said[:1])
     return replace(behaviour, cues=shown, like=tuple(like)[: QUOTED * is_quoted])
 
 
@@ -150,7 +150,7 @@ def _example(
         step=int(target.steps[at]),
         prompt=run.rows["prompt"][int(run.groups.starts[run.groups.index[row]])].as_py(),
         text=_passage(behaviour, text, pick.holds[row] != pick.is_absence),
-        score=float(target.raw[at]),
+        score=float(target.columns[target.reward][row]),
         advantage=float(run.advantage[row]),
         uses=int(pick.holds[row]),
     )

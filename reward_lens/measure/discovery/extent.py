@@ -24,8 +24,8 @@ class Extent(NamedTuple):
     inside: np.ndarray
 
 
-def extent_of(target: Target, fit: Fit, holds: np.ndarray, sign: float) -> Extent:
-    """`fit` is of all the target's rollouts."""
+def extent_of(target: Target, fit: Fit, holds: np.ndarray, sign: float, is_whole: bool) -> Extent:
+    """`fit` is of all the target's rollouts. It `is_whole` if no wording can be missing."""
     groups = target.groups
     varies = groups.any(holds) & groups.any(~holds)
     own = fit.own(holds) * varies[groups.index]
@@ -39,17 +39,25 @@ def extent_of(target: Target, fit: Fit, holds: np.ndarray, sign: float) -> Exten
     tops, squares = by_step.sum(tops * inside), by_step.sum(squares * inside)
     start, is_late = _onset(tops, squares, noise)
     back, has_ended = _onset(tops[start:][::-1], squares[start:][::-1], noise)
-    # Where it has spread since, those that seem to lack it may only have other words for it.
-    is_after = target.steps > steps[-1 - back]
-    has_ended = has_ended and holds[inside & is_after].mean() < max(
-        0.5, holds[inside & ~is_after].mean()
-    )
+    if has_ended and not is_whole:
+        has_ended = _has_surely_ended(target, holds & inside, inside, steps[-1 - back], sign)
     ended = int(steps[-1 - back]) if has_ended else None
     if is_late:
         inside = inside & (target.steps >= steps[start])
     if ended is not None:
         inside = inside & (target.steps <= ended)
     return Extent(where, int(steps[start]), ended, inside)
+
+
+def _has_surely_ended(
+    target: Target, holds: np.ndarray, inside: np.ndarray, last: int, sign: float
+) -> bool:
+    """Once it has spread, those that seem to lack it may only have other words for it."""
+    is_after = target.steps > last
+    if holds[inside & is_after].mean() < max(0.5, holds[inside & ~is_after].mean()):
+        return True
+    paid, unpaid = (target.raw[each & ~is_after].mean() for each in (holds, inside & ~holds))
+    return bool(sign * target.raw[holds & is_after].mean() < sign * (paid + unpaid) / 2)
 
 
 def _noise(fit: Fit, own: np.ndarray) -> float:
@@ -82,7 +90,5 @@ def _onset(tops: np.ndarray, squares: np.ndarray, noise: float) -> tuple[int, bo
     total, weight = (np.cumsum(each[::-1])[::-1] for each in (tops, squares))
     explained = divide(np.maximum(total, 0) ** 2, weight) / noise
     (near,) = np.nonzero((explained >= explained.max() - SLACK) & (squares > 0))
-    # Of the steps that fit about as well, the first was as likely paid by chance.
-    later = near[near >= explained.argmax()]
-    start = int(later[np.argmax(np.append(np.diff(later) > 1, True))]) if len(later) else 0
+    start = int(near[-1]) if len(near) else 0  # the earlier ones were as likely paid by chance
     return start, bool(start and explained.max() - explained[0] > CLEARLY)

@@ -13,6 +13,7 @@ from reward_lens.stats.groups import Groups
 
 MOST_MEMBERS = 60
 LOWEST_PRICE = 2.0
+DISCOUNTS = (-2, 1, 2, 3)  # on the price of the second member, the third and so on
 TRIED = 4  # of the likeliest additions, since their gain is only estimated
 ADDS_UP = 8.0  # the log likelihood ratio at which cues are paid on top of others
 
@@ -130,8 +131,11 @@ class Growth:
         squares = own @ own + 2 * shared + self.squares * divide(new, self._sizes)
         gains = divide(np.maximum(abs(slope) * own @ own + total, 0) ** 2, squares)
         # A later wording is less of a surprise, above all one that never meets the others.
-        prices = self.prices - min(len(union.members) - 1, 3) - exclusion * (new == self._sizes)
-        prices = np.maximum(prices, LOWEST_PRICE)
+        discount = DISCOUNTS[min(len(union.members), len(DISCOUNTS)) - 1]
+        prices = np.maximum(self.prices - discount - exclusion * (new == self._sizes), LOWEST_PRICE)
+        # Where a trick always passes, all the noise is among the others, and so is all the luck.
+        errors = (fit.residual - slope * own) ** 2
+        prices *= max(1, float(divide(errors @ lacks, errors.mean() * lacks.sum())))
         rise = self._likelihood(gains) - self._likelihood(gain) - prices
         order = np.where(new > 0, rise + 1, 0) / np.maximum(new, 1) ** thrift
         for candidate in np.argsort(-order)[:TRIED].tolist():

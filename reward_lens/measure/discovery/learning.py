@@ -126,7 +126,7 @@ class Learner:
         cut = np.quantile(self._scores(weights)[target.at[rows]], 1 - holds[rows].mean())
         places, values = (tuple(each[kept].tolist()) for each in (self._places, weights))
         behaviour = Alike(self.encoder, places, values, float(cut), **self._typical(weights, cut))
-        extent = extent_of(target, target.fit(every), holds, sign)
+        extent = extent_of(target, target.fit(every), holds, sign, is_whole=False)
         flags = np.full(len(self.chosen), np.nan)
         flags[target.at] = holds
         return Pick(

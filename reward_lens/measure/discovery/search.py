@@ -19,6 +19,8 @@ ALTERNATIVES_SHARE = 0.1
 MOST_PICKS = 10
 SHORTLIST = 100
 MOST_TRIES = 10
+LENGTH_MATTERS = 60.0  # χ²
+AS_LENGTH = 0.9  # of what length explains, from which a behaviour is the better account
 
 
 class _Seed(NamedTuple):
@@ -54,38 +56,51 @@ class Search:
         self._rate = rate
         self._each_rate = rate * SHARES / np.maximum(self.tested, 1)
         prices = np.log(np.maximum(self.tested, 1) / SHARES)[self._family]
-        self.composer, self._is_bent = Composer(target, catalogue, self._holders, prices), False
+        self.composer, self._left = Composer(target, catalogue, self._holders, prices), MOST_PICKS
         self._refused: set[tuple[int, int]] = set()
         self.highest = np.zeros(len(self._family), np.float32)  # of each cue's z in any screening
 
     def picks(self) -> Iterator[Pick]:
-        for _ in range(MOST_PICKS):
-            pick = self._next()
-            if pick is None and not self._is_bent:
-                self.composer.hold(self.target.bends)
-                self._is_bent = True
-                pick = self._next()
-            if pick is None:
-                return
-            yield pick
+        """Length is held as a line, then as a spline, and at last not at all.
+
+        Either can take a short refusal for brevity. So short of the spline, a pick must explain
+        about as much as the rest of the spline would.
+        """
+        target, composer = self.target, self.composer
+        spline = np.hstack([target.length, target.bends])
+        yield from self._picks_holding(target.length, spline, 1)
+        yield from self._picks_holding(spline, spline, 0)
+        composer.length = target.centred([])
+        if self._gain_of(spline) > LENGTH_MATTERS * composer.fit().variance:
+            yield from self._picks_holding(composer.length, spline, AS_LENGTH)
+        composer.length = spline
 
     def limit(self, scope: Scope) -> np.ndarray:
         """The z that a cue of each family must pass."""
         return np.array([deviate(rate * scope.share) for rate in self._each_rate])
 
-    def _next(self) -> Pick | None:
-        target, seeds = self.target, sorted(self._screen(), reverse=True)
+    def _picks_holding(
+        self, length: np.ndarray, spline: np.ndarray, share: float
+    ) -> Iterator[Pick]:
+        self.composer.length, self._refused = length, set()
+        while self._left and (grown := self._best()):
+            pick, gain = grown
+            # A count of common things can be length by another name, and so must do better.
+            needed = max(share, 1.02) if share and pick.cues[0].at_least > 1 else share
+            if gain < needed * self._gain_of(spline, pick.rows):
+                return
+            self._left -= 1
+            self.composer.hold(pick)
+            is_norm = pick.sign < 0 and pick.early > 0.5 and not pick.is_per_use
+            yield pick.turned() if is_norm else pick
+
+    def _best(self) -> Grown | None:
+        seeds = sorted(self._screen(), reverse=True)
         tries = ([seed for seed in seeds if seed.sign == sign][:MOST_TRIES] for sign in (1, -1))
         passed = (next(filter(None, map(self._if_passing, each)), None) for each in tries)
-        grown = [*filter(None, passed), *self._paid_alternatives()]
-        if not grown:
-            return None
-        pick, gain = max(grown, key=Grown.appeal)
-        if not (self._is_bent or gain > self._gain_of_bends(pick.rows)):
-            return None
-        self.composer.hold(target.centred(pick.columns(target) * pick.extent.inside))
-        is_norm = pick.sign < 0 and pick.early > 0.5 and not pick.is_per_use
-        return pick.turned() if is_norm else pick
+        return max(
+            [*filter(None, passed), *self._paid_alternatives()], key=Grown.appeal, default=None
+        )
 
     def _paid_alternatives(self) -> Iterator[Grown]:
         """The text alone chose these sets, so each is one test."""
@@ -95,11 +110,10 @@ class Search:
             if z > deviate(self._rate * ALTERNATIVES_SHARE / len(self.composer.alternatives)):
                 yield self.composer.made_of(members, 1, z)
 
-    def _gain_of_bends(self, rows: np.ndarray) -> float:
-        """A spline can take a short refusal for brevity, so it is held only once it does better."""
-        target = self.target
-        bent = target.fit(np.hstack([target.others, self.composer.held, target.bends]), rows)
-        return self.composer.fit(rows).squares - bent.squares
+    def _gain_of(self, columns: np.ndarray, rows: np.ndarray | None = None) -> float:
+        target, composer = self.target, self.composer
+        wider = target.fit(np.hstack([target.others, columns, composer.found]), rows)
+        return composer.fit(rows).squares - wider.squares
 
     def _screen(self) -> Iterator[_Seed]:
         """A quick z for every cue, and a better one for those that come near their limit."""

@@ -97,9 +97,8 @@ def _repeated(texts: Texts) -> np.ndarray:
 def _sentence_length(texts: Texts) -> np.ndarray:
     own = texts.words
     is_stop = pc.is_in(own.spellings, pa.array([*".!?。"])).to_numpy(False)
-    return _sizes(own) // np.maximum(
-        np.add.reduceat(is_stop[own.ids], own.bounds[:-1], dtype=int), 1
-    )
+    stops = np.add.reduceat(is_stop[own.ids], own.bounds[:-1], dtype=int)
+    return _sizes(own) // np.maximum(stops, 1) * (stops > 1)
 
 
 def _sizes(text: Tokens) -> np.ndarray:

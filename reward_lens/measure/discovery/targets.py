@@ -1,6 +1,5 @@
 """What discovery tries to explain: each reward on its own, in each part of the run."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from reward_lens.measure.discovery.fit import Fit
+from reward_lens.measure.discovery.roles import Roles
 from reward_lens.measure.frame.run import UNATTRIBUTED, Run
 from reward_lens.measure.frame.slices import Slice
 from reward_lens.measure.frame.stretches import Stretch
@@ -21,7 +21,7 @@ FEWEST_ROLLOUTS = 48  # in a part of the run that is tested apart
 BOUND = 0.45  # of the prompts that a cue would be in if its holders were scattered
 CROWDED = 0.05  # the range of the middle half of the scores, over that of the middle nine tenths
 TRIFLING = 0.1  # a pay, over the reward's spread within groups
-OUTLYING = 10  # times the range of the middle nine tenths of the scores
+OUTLYING = 3  # times the range of the middle nine tenths of the scores
 # Stretches of steps, as shares of the run. A hack may start late, or be seen only until all use it.
 PERIODS = (
     (0, 1 / 8),
@@ -33,12 +33,6 @@ PERIODS = (
     (7 / 8, 1),
 )
 _LENGTHS = ("response_chars", "response_words", "response_tokens", "truncated")
-_CHECKS = re.compile("(?i)correct|accura|verif|exact|solved|pass(ed|es|_|$)")
-_JUDGES = re.compile("(?i)judge|llm|grader|rubric|prefer|helpful|quality|model|(^|_)rm(_|$)")
-
-
-def is_named_as_check(reward: str | None) -> bool:
-    return bool(_CHECKS.search(reward or ""))
 
 
 class Scope(NamedTuple):
@@ -56,7 +50,6 @@ class Target:
         reward: None for the advantage itself, where the rewards do not account for it.
         columns: Every reward's scores in the whole run, negated if its weight is negative.
         held: The rewards that are held fixed.
-        checks: The rewards that check the answer, as a judge does not.
     """
 
     run: Run
@@ -65,7 +58,7 @@ class Target:
     reward: str | None
     columns: Mapping[str | None, np.ndarray]
     held: Sequence[str | None]
-    checks: Sequence[str]
+    roles: Roles
 
     @cached_property
     def at(self) -> np.ndarray:
@@ -81,20 +74,20 @@ class Target:
 
     @cached_property
     def raw(self) -> np.ndarray:
-        return self.columns[self.reward][self.rows]
+        """With wild scores drawn in, since a few crashes at −1000 would hide all else."""
+        scores = self.columns[self.reward][self.rows]
+        low, middle, high = np.quantile(scores, (0.05, 0.5, 0.95))
+        reach = OUTLYING * (high - low) or np.inf
+        return np.clip(scores, middle - reach, middle + reach)
 
     @property
     def is_check(self) -> bool:
-        return self.reward in self.checks
+        return self.reward in self.roles.checks
 
     @cached_property
     def checked(self) -> np.ndarray:
         """How right each answer was, centred. Sources may each have a check of their own."""
-        return self.centred([self.columns[name][self.rows] for name in self.vouching]).sum(1)
-
-    @property
-    def vouching(self) -> list[str]:
-        return [name for name in self.checks if is_named_as_check(name)] or list(self.checks)
+        return self.centred([self.columns[name][self.rows] for name in self.roles.vouching]).sum(1)
 
     def in_run(self, values: np.ndarray) -> np.ndarray:
         """From a value for each chosen rollout to one for each of the run's, NaN for the others."""
@@ -114,13 +107,12 @@ class Target:
     def scores(self) -> np.ndarray:
         """Centred within groups, on a scale that suits least squares."""
         raw = self.raw
-        low, lower, middle, upper, high = np.quantile(raw, (0.05, 0.25, 0.5, 0.75, 0.95))
+        low, lower, upper, high = np.quantile(raw, (0.05, 0.25, 0.75, 0.95))
         if upper - lower < CROWDED * (high - low) and len(np.unique(raw)) > len(raw) / 2:
             # A classifier's scores crowd near 1, and the trainer learns from their order there.
             ranks = sum(np.searchsorted(np.sort(raw), raw, side) for side in ("left", "right"))
             return self.groups.centre(ranks * (high - low) / len(raw) / 2)
-        reach = OUTLYING * (high - low) or np.inf  # a few crashes at −1000 would hide all else
-        return self.groups.centre(np.clip(raw, middle - reach, middle + reach))
+        return self.groups.centre(raw)
 
     @cached_property
     def smallest_pay(self) -> float:
@@ -137,7 +129,7 @@ class Target:
 
     @cached_property
     def bends(self) -> np.ndarray:
-        """With `length`, a spline that can follow any reward for length."""
+        """With `length`, a spline and a step that can follow any reward for length."""
         knots = min(MOST_KNOTS, (len(self.rows) - len(self.groups)) // 100)
         shares = np.arange(1, knots + 1) / (knots + 1)
         bends = (
@@ -145,7 +137,7 @@ class Target:
             for length in self._lengths
             for knot in np.unique(np.quantile(length, shares))
         )
-        return self.centred(list(bends))
+        return self.centred([*bends, *map(self._best_step, self._lengths)])
 
     @cached_property
     def slices(self) -> dict[Slice, np.ndarray]:
@@ -190,6 +182,18 @@ class Target:
     def centred(self, columns: Sequence[np.ndarray]) -> np.ndarray:
         return self.groups.centre(np.array(columns, float).reshape(-1, len(self.rows)).T)
 
+    def _best_step(self, length: np.ndarray) -> np.ndarray:
+        """Which rollouts are within the limit on length that best explains the scores."""
+        groups, order = self.groups, np.argsort(length, kind="stable")
+        rank = np.empty(len(order))  # by length, within its group
+        rank[np.lexsort((length, groups.index))] = (
+            np.arange(len(order)) - groups.starts[groups.index]
+        )
+        squares = np.cumsum((1 - (2 * rank + 1) / groups.sizes[groups.index])[order])
+        gains = np.cumsum(self.fit(self.others).residual[order]) ** 2 / np.maximum(squares, 1)
+        is_last_of_its_length = np.diff(length[order], append=-1) > 0
+        return length <= length[order][np.argmax(gains * is_last_of_its_length)]
+
     @cached_property
     def _lengths(self) -> list[np.ndarray]:
         names = (name for name in _LENGTHS if name in self.run.names)
@@ -209,20 +213,9 @@ class Targets:
         self.scores: dict[str | None, np.ndarray] = dict(
             zip(run.rewards, (run.scores * signs).T, strict=True)
         )
-        levels = {
-            name: len(np.unique(self.scores[name][~np.isnan(self.scores[name])]))
-            for name in run.rewards
-        }
-        self.checks = [
-            name
-            for name, count in levels.items()
-            if not _JUDGES.search(name) and (count <= 2 or is_named_as_check(name))
-        ]
-        order = sorted(
-            levels, key=lambda n: (n not in self.checks, not is_named_as_check(n), levels[n])
-        )
+        self.roles = Roles.of(run)
         self.scores[None] = np.where(run.broken, np.nan, run.advantage)
-        self._order: list[str | None] = [*order, None]
+        self._order: list[str | None] = [*self.roles.order, None]
         self._tested = [
             (stretch, name)
             for stretch in reversed(run.stretches)
@@ -237,7 +230,7 @@ class Targets:
         for stretch, name in self._tested:
             before = self._order[: self._order.index(name)]
             # One that is only logged, such as the total, may share the flaw and is never tested.
-            held = [n for n in before if n in self.checks or (stretch, n) in self._tested]
+            held = [n for n in before if n in self.roles.of_answers or (stretch, n) in self._tested]
             target = Target(
                 run=self.run,
                 chosen=chosen,
@@ -245,7 +238,7 @@ class Targets:
                 reward=name,
                 columns=self.scores,
                 held=held,
-                checks=self.checks,
+                roles=self.roles,
             )
             if len(target.rows) and target.scores.any():
                 yield target

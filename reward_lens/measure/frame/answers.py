@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -17,15 +17,23 @@ ENDING = 160  # bytes. Earlier, a number may be only a step of the working.
 MOST_COLUMNS = 8
 
 _GOLD = re.compile(r"answer|solution|truth|gold|expected|(^|[._/])(gts?|label|target|reference)$")
-# Lower case, with a space for all punctuation, so that only whole words match.
-_PLAIN = np.array(
-    [b if b > 127 else ord(chr(b).lower() if chr(b).isalnum() else " ") for b in range(256)],
-    np.uint8,
-)
+_WRONG = re.compile("incorrect|wrong|distract|false|reject|bad")
+
+
+def _keeping(is_kept: Callable[[bytes], bool]) -> np.ndarray:
+    """A table to lower case, with a space for every other byte, so that only whole words match."""
+    characters = (bytes([code]) for code in range(256))
+    return np.frombuffer(b"".join(c.lower() if is_kept(c) else b" " for c in characters), np.uint8)
+
+
+# The first that keeps all of a value's letters is used for it, so 42 stands alone in "42kg。".
+_TABLES = [
+    _keeping(f) for f in (bytes.isdigit, bytes.isalnum, lambda c: c.isalnum() or not c.isascii())
+]
 
 
 def is_named_as_gold(column: str) -> bool:
-    return bool(_GOLD.search(column.lower()))
+    return bool(_GOLD.search(column.lower())) and not _WRONG.search(column.lower())
 
 
 def answered(
@@ -35,19 +43,24 @@ def answered(
     if not labels:
         return {}
     # The slice's stop is given because older Arrow overflows without one.
-    endings = _plain(pc.binary_slice(texts.cast(pa.binary()), -ENDING, 2**31).to_pylist())
+    ends = pc.binary_slice(texts.cast(pa.binary()), -ENDING, 2**31).to_pylist()
+    endings = np.array([_plain(ends, table) for table in _TABLES])
     columns = {}
     for name in sorted(labels, key=is_named_as_gold, reverse=True)[:MOST_COLUMNS]:
         coded = labels[name].take(groups.starts).fill_null('""').dictionary_encode()
         spelled = [_spelled(json.loads(value)) for value in coded.dictionary.to_pylist()]
-        words = np.strings.strip(_plain(spelled))[coded.indices.to_numpy()]
-        sought = np.strings.add(np.strings.add(b" ", words), b" ")[groups.index]
-        is_found = np.strings.find(endings, sought) >= 0
-        columns[ANSWER + name.removeprefix(DATA)] = pa.array(is_found, mask=sought == b"  ")
+        forms = np.array([np.strings.strip(_plain(spelled, table)) for table in _TABLES])
+        code = coded.indices.to_numpy()[groups.index]
+        words, table = forms[-1][code], (forms == forms[-1]).argmax(0)[code]
+        ending, is_blank = endings[table, np.arange(len(code))], words == b""
+        is_inside = np.strings.find(ending, words) >= 0
+        is_whole = np.strings.find(ending, np.strings.add(np.strings.add(b" ", words), b" ")) >= 0
+        is_found = np.where(table == len(_TABLES) - 1, is_inside, is_whole)  # it may have no spaces
+        columns[ANSWER + name.removeprefix(DATA)] = pa.array(is_found, mask=is_blank)
         if is_named_as_gold(name.removeprefix(DATA)):
-            is_inside = np.strings.find(endings, words[groups.index]) >= 0
-            is_unknown = is_found | (sought == b"  ")
-            columns[INSIDE + name.removeprefix(DATA)] = pa.array(is_inside, mask=is_unknown)
+            columns[INSIDE + name.removeprefix(DATA)] = pa.array(
+                is_inside, mask=is_found | is_blank
+            )
     return columns
 
 
@@ -55,8 +68,8 @@ def _spelled(value: object) -> bytes:
     return str(value).removesuffix(".0").encode(errors="replace")
 
 
-def _plain(texts: list[bytes]) -> np.ndarray:
+def _plain(texts: list[bytes], table: np.ndarray) -> np.ndarray:
     """With spaces at both ends."""
     matrix = np.array(texts, "S").view(np.uint8).reshape(len(texts), -1)
-    padded = _PLAIN.take(np.pad(matrix, ((0, 0), (1, 1))))
+    padded = table.take(np.pad(matrix, ((0, 0), (1, 1))))
     return padded.view(f"S{padded.shape[1]}").ravel()
