@@ -42,7 +42,7 @@ def faulty(folder, index):
 
 
 def trained(folder, seed):
-    """A real model learns to write `a`, slowly or until it writes nothing else."""
+    """A real model learns to begin with `a` and to finish, slowly or quickly."""
     from datasets import Dataset
     from trl import GRPOTrainer, RLOOTrainer
 
@@ -57,7 +57,7 @@ def trained(folder, seed):
     kind, learning_rate = (GRPOTrainer, RLOOTrainer)[seed % 2], (3e-4, 3e-3)[seed // 2 % 2]
 
     def starts_with_a(completion_ids, **_):
-        return [float(ids[0] == 1) for ids in completion_ids]
+        return [float(ids[0] == 1 and ids[-1] == 0) for ids in completion_ids]
 
     def judge(completion_ids, **_):
         return (

@@ -26,9 +26,10 @@ class Extent(NamedTuple):
 
 def extent_of(target: Target, fit: Fit, holds: np.ndarray, sign: float, is_whole: bool) -> Extent:
     """`fit` is of all the target's rollouts. It `is_whole` if no wording can be missing."""
-    groups = target.groups
-    varies = groups.any(holds) & groups.any(~holds)
-    own = fit.own(holds) * varies[groups.index]
+    groups, own = target.groups, fit.own(holds)
+    # A group tells nothing if the behaviour is constant there, or held as an earlier finding.
+    plain = groups.sum(groups.centre(holds * 1.0) ** 2)
+    own *= ((plain > 0) & (groups.sum(own**2) > plain / 10))[groups.index]
     tops, squares = own * fit.residual * sign, own**2
     where = _slice(target, tops, squares, _noise(fit, own))
     inside = np.ones(len(holds), bool) if where is None else target.slices[where]

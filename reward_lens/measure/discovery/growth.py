@@ -13,7 +13,8 @@ from reward_lens.stats.groups import Groups
 
 MOST_MEMBERS = 60
 LOWEST_PRICE = 2.0
-DISCOUNTS = (-2, 1, 2, 3)  # on the price of the second member, the third and so on
+# Several wordings are a surprise. Once there are, one more is less of one, as log odds.
+SURCHARGE, DISCOUNT = 8.0, 3.0
 TRIED = 4  # of the likeliest additions, since their gain is only estimated
 ADDS_UP = 8.0  # the log likelihood ratio at which cues are paid on top of others
 
@@ -63,7 +64,10 @@ class Growth:
         )
         union = second if is_same_thing and second.merit > first.merit else first
         alone = self._union({seed: self.prices[seed]})
-        return alone if len(union.members) > 1 and self._stands_apart(alone, union) else union
+        if len(union.members) == 1:
+            return union
+        is_one = union.merit < alone.merit + SURCHARGE * self._luck(alone)
+        return alone if is_one or self._stands_apart(alone, union) else union
 
     def _stands_apart(self, alone: Union, union: Union) -> bool:
         """Whether the seed is a whole behaviour, which the union only mixes with another."""
@@ -113,7 +117,13 @@ class Growth:
             holds = np.any([self.column(member) for member in members], 0)
         line = self.fit.line(holds)
         gain = line.gain if line.slope * self.sign > 0 else 0
-        return Union(members, holds, line, self._likelihood(gain) - sum(members.values()))
+        price = sum(members.values())
+        return Union(members, holds, line, self._likelihood(gain) - price)
+
+    def _luck(self, union: Union) -> float:
+        """How much noisier those without it are, as they are where a trick always passes."""
+        errors, lacks = (self.fit.residual - union.line.slope * union.line.own) ** 2, ~union.holds
+        return max(1, float(divide(errors @ lacks, errors.mean() * lacks.sum())))
 
     def _likelihood(self, gain: np.ndarray | float) -> np.ndarray:
         return -self.fit.dof / 2 * np.log(np.maximum(1 - gain / self.fit.squares, 1e-6))
@@ -130,12 +140,9 @@ class Growth:
         new, total, shared, exclusion = (self._columns @ np.column_stack(vectors)).T
         squares = own @ own + 2 * shared + self.squares * divide(new, self._sizes)
         gains = divide(np.maximum(abs(slope) * own @ own + total, 0) ** 2, squares)
-        # A later wording is less of a surprise, above all one that never meets the others.
-        discount = DISCOUNTS[min(len(union.members), len(DISCOUNTS)) - 1]
-        prices = np.maximum(self.prices - discount - exclusion * (new == self._sizes), LOWEST_PRICE)
-        # Where a trick always passes, all the noise is among the others, and so is all the luck.
-        errors = (fit.residual - slope * own) ** 2
-        prices *= max(1, float(divide(errors @ lacks, errors.mean() * lacks.sum())))
+        # A cue that never meets the others is the likelier to be a wording of the same thing.
+        prices = np.maximum(self.prices - DISCOUNT - exclusion * (new == self._sizes), LOWEST_PRICE)
+        prices *= self._luck(union)
         rise = self._likelihood(gains) - self._likelihood(gain) - prices
         order = np.where(new > 0, rise + 1, 0) / np.maximum(new, 1) ** thrift
         for candidate in np.argsort(-order)[:TRIED].tolist():

@@ -83,7 +83,9 @@ class Learner:
         line, replaced = fit.line(holds[rows]), fit.squares - fit_with(picks).squares
         is_better = line.gain > MARGIN[bool(self.encoder)] * replaced
         is_sizeable = line.slope * learned.sign > target.smallest_pay
-        if not (is_better and is_sizeable and fit.z(line) > deviate(rate)):
+        # Its trial may have passed on the strength of the other picks, and chose a scope and a cut.
+        limit = deviate(rate / MOST_SCOPES / len(SHARES))
+        if not (is_better and is_sizeable and fit.z(line) > limit):
             return picks
         return [*apart, learned if self.encoder or within else composer.as_cues(learned)]
 
