@@ -10,7 +10,7 @@ from reward_lens import LanguageRecorder
 from reward_lens.recorder.language.watch import Watch
 from rigs import simulate
 
-BATCH, BATCHES = 512, 6
+BATCH, LATE = 512, 6
 SECONDS_A_STEP = 4  # in which a trainer would wait for its device
 
 
@@ -60,7 +60,7 @@ def run(folder, seed, size, paid_from):
 
 if __name__ == "__main__":
     for size in (8000, 42_000):
-        for seed, paid_from in enumerate((0, 0, 0, BATCHES)):
+        for seed, paid_from in enumerate((0, 0, LATE, LATE)):
             with scratch() as folder:
                 line = run(folder / "run", seed, size, paid_from)
             print(line, flush=True)

@@ -25,6 +25,7 @@ from reward_lens.measure.frame.run import Run
 FALSE_DISCOVERY_RATE = 0.02
 LEARNERS_SHARE = 0.2  # of that rate
 SAMPLE_BYTES = 12 * 2**20
+FEWEST_SAMPLED = 600  # rollouts, for which the sample may be up to twice as large
 LEARNED_BYTES = 2 * 2**20
 MOST_FINDINGS = 20
 NOMINEES = 200  # for each reward
@@ -43,7 +44,8 @@ def discover_in(
     """`rate` bounds the chance of any false finding, over all rewards, slices and stretches."""
     targets, every = Targets(run), np.arange(len(run.ids))
     width = max(text_bytes, 1) / max(run.column("response_chars").sum(), 1)  # bytes to a character
-    chosen = sampling.sample(run, SAMPLE_BYTES / width)
+    size = np.clip(FEWEST_SAMPLED * text_bytes / len(every), SAMPLE_BYTES, 2 * SAMPLE_BYTES)
+    chosen = sampling.sample(run, size / width)
     texts = Texts(pa.concat_tables(read(partial(_texts_of, run.ids[chosen]))))
     catalogue, tested = Catalogue.of(Texts(texts.table)), None
     rate_each = rate / max(len(targets), 1)

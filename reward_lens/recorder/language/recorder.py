@@ -45,6 +45,8 @@ class LanguageRecorder:
         warnings: The live warnings so far.
     """
 
+    _watcher: Watch | None
+
     def __init__(
         self,
         path: str | PathLike[str],
@@ -226,7 +228,7 @@ class LanguageRecorder:
 
     def _begin(self, session: Session, settings: Settings | None, on_warning: OnWarning) -> None:
         self.session, self._on_warning = session, on_warning
-        self._watcher: Watch | None = Watch(settings) if settings else None
+        self._watcher = Watch(settings) if settings else None
         self._dropped: set[str] = set()
         self.warnings: list[Alert] = []
 
