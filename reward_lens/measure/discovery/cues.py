@@ -104,6 +104,7 @@ class Catalogue:
     @classmethod
     def of(cls, texts: Texts) -> Self:
         """Every key that recurs in them."""
+        texts = Texts(texts.table)  # so that its tokens are freed afterwards
         shapes = phrases.Counts(pa.array(SHAPES), _shapes(list(SHAPES), texts).tocsc())
         words = phrases.frequent(texts.words)
         found = shapes, words, phrases.frequent(texts.forms)
@@ -118,11 +119,13 @@ class Catalogue:
             ),
         )
 
-    def recounted(self, keys: Sequence[Key], counts: sparse.csr_array) -> Catalogue:
-        """Of a few of its keys, in other completions."""
+    @classmethod
+    def of_keys(
+        cls, keys: Sequence[Key], counts: sparse.csr_array, common: Mapping[str, float]
+    ) -> Self:
         families = np.array([FAMILIES.index(key.family) for key in keys], int)
         names = pa.array([key.name for key in keys], pa.string())
-        return Catalogue(families, names, counts.tocsc(), self.common)
+        return cls(families, names, counts.tocsc(), common)
 
     def key(self, column: int) -> Key:
         return Key(FAMILIES[self.families[column]], self.names[column].as_py())

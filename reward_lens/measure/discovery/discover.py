@@ -1,7 +1,7 @@
 """Discovery from end to end: learn on a bounded sample, then score every rollout."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -47,12 +47,13 @@ def discover_in(
     size = np.clip(FEWEST_SAMPLED * text_bytes / len(every), SAMPLE_BYTES, 2 * SAMPLE_BYTES)
     chosen = sampling.sample(run, size / width)
     texts = Texts(pa.concat_tables(read(partial(_texts_of, run.ids[chosen]))))
-    catalogue, tested = Catalogue.of(Texts(texts.table)), None
     rate_each = rate / max(len(targets), 1)
-    if len(chosen) < len(every):
-        keys, tested = _nominees(targets.on(chosen), catalogue, rate_each)
+    if len(chosen) == len(every):
+        catalogue, tested = Catalogue.of(texts), None
+    else:
+        keys, tested, common = _nominees(targets.on(chosen), texts, rate_each)
         counts = sparse.vstack(list(read(partial(_counts_of, keys))), format="csr")
-        catalogue = catalogue.recounted(keys, counts)
+        catalogue = Catalogue.of_keys(keys, counts, common)
 
     studied = sampling.sample(run, min(LEARNED_BYTES, SAMPLE_BYTES) / width)
     learner = Learner(texts.take(chosen.searchsorted(studied)), studied, encoder)
@@ -94,9 +95,10 @@ def _counts_of(keys: list[Key], block: TextBlock) -> sparse.csr_array:
 
 
 def _nominees(
-    targets: Iterator[Target], catalogue: Catalogue, rate: float
-) -> tuple[list[Key], np.ndarray]:
-    """The keys worth counting in every rollout, and how many cues they were chosen from."""
+    targets: Iterator[Target], texts: Texts, rate: float
+) -> tuple[list[Key], np.ndarray, Mapping[str, float]]:
+    """The keys worth counting everywhere, how many cues they were chosen from, and common words."""
+    catalogue = Catalogue.of(texts)
     keys: dict[Key, None] = {}
     tested = np.zeros(len(cues.FAMILIES), int)
     columns, _ = catalogue.cues
@@ -112,7 +114,7 @@ def _nominees(
         for column in near.tolist():
             if density[column] <= room:
                 keys[catalogue.key(column)], room = None, room - density[column]
-    return list(keys), tested
+    return list(keys), tested, catalogue.common
 
 
 def _detectable(search: Search, sampled: float) -> float:
