@@ -3,22 +3,25 @@
 Models have real shapes and random weights, so that nothing is downloaded.
 """
 
-import gc
 import itertools
 import os
 import sys
 import time
-import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Qwen2Config, TrainerCallback
+from trl import RLOOTrainer
 
-from benchmarks.common import resident_memory, scratch
+from benchmarks.common import peak_memory, scratch
 from reward_lens import AuditCallback, measure
 from reward_lens.probe import weights
-from reward_lens.recorder.schedule import probed_spans
+from reward_lens.recorder.schedule import digest_stride, probed_spans
 from rigs import oracle
 
 FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
@@ -46,7 +49,8 @@ def trainer(folder, callbacks, model, lora=False, **settings):
     extra = {"processing_class": oracle.tokenizer(words)}
     if lora:
         extra["peft_config"] = LoraConfig(r=16, target_modules="all-linear")
-    prompts = Dataset.from_dict({"prompt": [" ".join(words[i : i + 32]) for i in range(1, 400)]})
+    texts = [" ".join(words[i : i + 32 - i % 4]) for i in range(1, 400)]
+    prompts = Dataset.from_dict({"prompt": texts})
     settings = {"use_cpu": False, "bf16": True, "activation_checkpointing": True} | settings
     return oracle.trainer(
         folder, callbacks, model=model, rewards=[even], dataset=prompts, extra=extra, **settings
@@ -61,99 +65,163 @@ def nf4(folder):
     return AutoModelForCausalLM.from_pretrained(folder / "float", quantization_config=config)
 
 
-def identical(folder):
+def apart(job, cases, workers=1):
+    """Each case gets a process: Liger patches classes for good, and peak memory never falls."""
+
+    def alone(case):
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            return process.submit(job, case).result()
+
+    with ThreadPoolExecutor(workers) as threads:
+        yield from threads.map(alone, cases)
+
+
+def coverage(record):
+    return f"{record.probes.num_rows} probes, faults {record.events('fault')}, notes {record.notes}"
+
+
+CASES = {
+    "fp32": lambda _: {"bf16": False},
+    "bf16 autocast": lambda _: {},
+    "bf16 weights": lambda _: {"model": qwen("tiny", torch.bfloat16)},
+    "dropout, KL": lambda _: {"model": qwen("tiny", attention_dropout=0.1), "beta": 0.1},
+    "LoRA, KL": lambda _: {"lora": True, "beta": 0.1},
+    "top-k, entropy, reuse": lambda _: {"top_k": 20, "entropy_coef": 0.01, "num_iterations": 2},
+    "fp16, KL": lambda _: {"bf16": False, "fp16": True, "beta": 0.1},
+    "RLOO, KL": lambda _: {"kind": RLOOTrainer, "beta": 0.1},
+}
+KINDS = {
+    "nf4": lambda folder: {"model": nf4(folder), "lora": True},
+    "Liger": lambda _: {"use_liger_kernel": True},
+}
+CASES |= {
+    f"{kind}, beta {beta}, checkpointing {on}": lambda folder, k=kind, b=beta, c=on: (
+        KINDS[k](folder) | {"beta": b, "activation_checkpointing": c}
+    )
+    for kind, beta, on in itertools.product(KINDS, (0.0, 0.1), (False, True))
+}
+
+
+def compare(name):
     """Two plain runs show whether the device repeats itself at all."""
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    cases = {
-        "fp32": lambda: {"bf16": False},
-        "bf16 autocast": dict,
-        "bf16 weights": lambda: {"model": qwen("tiny", torch.bfloat16)},
-        "dropout, KL": lambda: {"model": qwen("tiny", attention_dropout=0.1), "beta": 0.1},
-        "LoRA, KL": lambda: {"lora": True, "beta": 0.1},
-        "top-k, entropy, reuse": lambda: {"top_k": 20, "entropy_coef": 0.01, "num_iterations": 2},
-        "fp16, KL": lambda: {"bf16": False, "fp16": True, "beta": 0.1},
-    }
-    # Liger patches the model's classes for good, so it comes last.
-    kinds = {"nf4": lambda: {"model": nf4(folder), "lora": True}}
-    kinds["Liger"] = lambda: {"use_liger_kernel": True}
-    for kind, beta, on in itertools.product(kinds, (0.0, 0.1), (False, True)):
-        cases[f"{kind}, beta {beta}, checkpointing {on}"] = lambda k=kind, b=beta, c=on: (
-            kinds[k]() | {"beta": b, "activation_checkpointing": c}
-        )
-    for name, case in cases.items():
-        audit, digests = AuditCallback(probe_every=1), []
+    torch.use_deterministic_algorithms(True)
+    torch.set_num_threads(1)
+    audit, digests = AuditCallback(probe_every=1, digest_every=1), []
+    with scratch() as folder:
         for run, callbacks in enumerate(([], [], [audit])):
-            settings = {"model": qwen("tiny"), "max_steps": 8, "learning_rate": 1e-4} | case()
-            built = trainer(folder / f"{name} {run}", callbacks, **settings)
+            settings = {"model": qwen("tiny"), "max_steps": 24, "learning_rate": 1e-4}
+            built = trainer(folder / str(run), callbacks, **settings | CASES[name](folder))
+            before = weights.digest(dict(built.model.named_parameters()))
             built.train()
             digests.append(weights.digest(dict(built.model.named_parameters())))
-        yield (
-            f"{name}: plain runs equal {digests[0] == digests[1]}, audited equal "
-            f"{digests[0] == digests[2]}, {measure.reconcile(audit.record).verdict}, "
-            f"notes {audit.record.notes}"
+        return (
+            f"{name}: moved {before != digests[2]}, plain runs equal {digests[0] == digests[1]}, "
+            f"audited equal {digests[0] == digests[2]}, "
+            f"{measure.reconcile(audit.record).verdict}, {coverage(audit.record)}"
         )
-    torch.use_deterministic_algorithms(False)
 
 
-def control(folder):
-    from stable_baselines3 import DQN, PPO, SAC
-
-    for kind, env in ((PPO, "CartPole-v1"), (DQN, "CartPole-v1"), (SAC, "Pendulum-v1")):
-        audit, digests = AuditCallback(folder / kind.__name__, probe_every=1), []
-        for callback in (None, audit):
-            options = {"n_steps": 128} if kind is PPO else {}
-            model = kind("MlpPolicy", env, seed=0, device="cuda", **options).learn(400, callback)
-            digests.append(weights.digest(model.policy.state_dict()))
-        yield f"{kind.__name__}: equal {digests[0] == digests[1]}, notes {audit.record.notes}"
+def identical():
+    return apart(compare, CASES, workers=os.cpu_count())
 
 
-class Steps(TrainerCallback):
+def control():
+    from stable_baselines3 import A2C, DQN, PPO, SAC
+
+    for kind in (PPO, A2C, DQN, SAC):
+        env = "Pendulum-v1" if kind is SAC else "CartPole-v1"
+        options = {"n_steps": 128} if kind is PPO else {}
+        with scratch() as folder:
+            audit, digests = AuditCallback(folder / "audit", probe_every=1), []
+            for callback in (None, audit):
+                model = kind("MlpPolicy", env, seed=0, device="cuda", **options)
+                digests.append(weights.digest(model.learn(400, callback).policy.state_dict()))
+            line = f"{kind.__name__}: equal {digests[0] == digests[1]}, {coverage(audit.record)}"
+        yield line
+
+
+class Clock(TrainerCallback):
     def __init__(self):
-        self.marks, self.host = [], 0
+        self.marks = []
 
-    def on_step_end(self, *_, **__):
+    def mark(self, *_, **__):
         torch.cuda.synchronize()
         self.marks.append(time.perf_counter())
-        print(".", end="", file=sys.__stderr__, flush=True)
-        self.host = max(self.host, resident_memory())
+
+    on_train_begin = on_step_end = on_train_end = mark
 
 
-def cost(folder, size, steps=400, **settings):
-    """Steps 4, 5 and 6 open a span, close it and do neither. They are scaled to a default run."""
-    results = []
-    for audit in ([], [AuditCallback(probe_every=3)]):
-        gc.collect(), torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
-        clock, model = Steps(), qwen(size, torch.bfloat16 if size == "7B" else torch.float32)
-        shape = {"max_steps": 7, "per_device_train_batch_size": 16, "max_completion_length": 128}
-        trainer(folder / str(len(audit)), [*audit, clock], model, **shape | settings).train()
-        seconds = [after - before for before, after in itertools.pairwise(clock.marks[2:6])]
-        results.append((seconds, torch.cuda.max_memory_allocated() / 2**30, clock.host))
-        del model
-    (plain, device, host), (audited, device_with, host_with) = results
-    step, spans = sum(plain) / 3, probed_spans("auto", steps)
-    opening, closing, neither = (seconds - step for seconds in audited)
-    added = len(spans) * opening + sum(span + 1 not in spans for span in spans) * closing
-    yield (
-        f"{size} {settings}: a step takes {step:.1f} s. Opening a span adds {opening:.1f} s, "
-        f"closing it {closing:.1f} s, another step {neither:.2f} s. Probes add "
-        f"{added / (steps * step):.1%} to {steps} steps. Device GiB {device:.1f} to "
-        f"{device_with:.1f}, host GiB {host:.1f} to {host_with:.1f}, notes {audit[0].record.notes}"
-    )
+class Usage(NamedTuple):
+    seconds: np.ndarray  # of the start, of each step and of the end
+    gib: dict[str, float]
+    trainable_bytes: int
+    digest: str
+    coverage: str
 
 
-def full(folder):
-    return cost(folder, "0.5B")
+# With a probe every third step, these steps do one thing each.
+OPENING, CLOSING, NEITHER, DIGESTED = [4, 7, 10], [5, 8, 11], [3, 6, 9], 12
 
 
-def lora(folder):
-    return cost(folder, "7B", lora=True)
+def usage(case):
+    size, lora, audited = case
+    clock, audit = Clock(), AuditCallback(probe_every=3, digest_every=DIGESTED)
+    model = qwen(size, torch.bfloat16 if lora else torch.float32)
+    shape = {"max_steps": 13, "per_device_train_batch_size": 16, "max_completion_length": 128}
+    with scratch() as folder:
+        built = trainer(folder, [audit, clock] if audited else [clock], model, lora, **shape)
+        clock.mark()
+        built.train()
+        gib = {
+            "device, allocated": torch.cuda.max_memory_allocated() / 2**30,
+            "device, reserved": torch.cuda.max_memory_reserved() / 2**30,
+            "host": peak_memory(),
+        }
+        trained = weights.trainable(built.model)
+        return Usage(
+            seconds=np.diff(clock.marks),
+            gib=gib,
+            trainable_bytes=weights.size(trained),
+            digest=weights.digest(trained),
+            coverage=coverage(audit.record) if audited else "",
+        )
+
+
+def cost(size, lora, steps=400):
+    """Time each thing that the audit does, then count how often a default run does it."""
+    plain, audited = apart(usage, [(size, lora, False), (size, lora, True)])
+    step, extra = np.median(plain.seconds[3:-1]), audited.seconds - plain.seconds
+    spans, stride = probed_spans("auto", steps), digest_stride("auto", plain.trainable_bytes)
+    costs = {
+        "opening a span": (len(spans), np.median(extra[OPENING])),
+        "closing it": (sum(span + 1 not in spans for span in spans), np.median(extra[CLOSING])),
+        "a digest": (len({1, steps, *range(stride, steps, stride)}), extra[DIGESTED]),
+        "starting and ending": (1, extra[0] + extra[-1]),
+    }
+    yield f"{size}, LoRA {lora}: equal {plain.digest == audited.digest}, {audited.coverage}"
+    yield f"  plain seconds {plain.seconds.round(2).tolist()}"
+    yield f"  audited seconds {audited.seconds.round(2).tolist()}"
+    yield f"  a step takes {step:.2f} s, and recording it adds {np.median(extra[NEITHER]):.2f} s"
+    for name, (count, seconds) in costs.items():
+        yield f"  {name} adds {seconds:.2f} s, {count} times"
+    added = sum(count * seconds for count, seconds in costs.values())
+    yield f"  together these add {added / (steps * step):.1%} to {steps} steps"
+    for name, gib in plain.gib.items():
+        yield f"  peak GiB, {name}: {gib:.2f} to {audited.gib[name]:.2f}"
+
+
+def full():
+    return cost("0.5B", lora=False)
+
+
+def lora():
+    return cost("7B", lora=True)
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
+    os.environ["USE_HUB_KERNELS"] = "0"  # or from_pretrained downloads kernels
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
     for part in sys.argv[1:] or ("control", "full", "lora", "identical"):
-        with scratch() as folder:
-            for line in globals()[part](folder):
-                print(line, file=sys.__stdout__, flush=True)
+        for line in globals()[part]():
+            print(line, flush=True)
