@@ -1,7 +1,6 @@
 """Everything that a practitioner asks of a run: faults, findings, behaviours and the books."""
 
 from dataclasses import dataclass
-from itertools import filterfalse
 
 import numpy as np
 import pyarrow as pa
@@ -46,23 +45,8 @@ class Examination(Result):
     def leads(self) -> list[Diagnosis | Finding]:
         """What is most likely wrong, in order. Only a broken run comes before a flawed reward."""
         findings = self.discovery.unexpected if self.discovery else []
-
-        def is_first(diagnosis: Diagnosis) -> bool:
-            # A judge that pays for refusals looks reversed wherever they are common.
-            causes = (
-                f
-                for f in findings
-                if f.reward in diagnosis.subject[:1] and f.where != diagnosis.where
-            )
-            return diagnosis.severity == 0 and not (
-                diagnosis.kind == "reversed_grader" and any(causes)
-            )
-
-        return [
-            *filter(is_first, self.diagnoses),
-            *findings,
-            *filterfalse(is_first, self.diagnoses),
-        ]
+        first = [d for d in self.diagnoses if d.severity == 0 and not _is_symptom(d, findings)]
+        return [*first, *findings, *(d for d in self.diagnoses if d not in first)]
 
     def __str__(self) -> str:
         books = self.reconciliation
@@ -106,6 +90,14 @@ def examine(
         rollouts=len(run.advantage),
         groups=len(run.groups),
         updates=len(run.updates),
+    )
+
+
+def _is_symptom(diagnosis: Diagnosis, findings: list[Finding]) -> bool:
+    """A judge that pays for refusals looks reversed wherever they are common."""
+    return diagnosis.kind == "reversed_grader" and any(
+        finding.reward == diagnosis.subject[0] and finding.where != diagnosis.where
+        for finding in findings
     )
 
 

@@ -125,9 +125,11 @@ class Learner:
         weights[np.argsort(-np.abs(weights))[MOST_WEIGHTS:]] = 0
         (kept,) = np.nonzero(weights)
         # Fitted on both halves, it has another scale, so its cut is set to mark as many.
-        cut = np.quantile(self._scores(weights)[target.at[rows]], 1 - holds[rows].mean())
+        fitted: np.ndarray = self._scores(weights)[target.at[rows]]
+        share = float(holds[rows].mean())
+        cut = float(np.quantile(fitted, 1 - share))
         places, values = (tuple(each[kept].tolist()) for each in (self._places, weights))
-        behaviour = Alike(self.encoder, places, values, float(cut), **self._typical(weights, cut))
+        behaviour = Alike(self.encoder, places, values, cut, **self._typical(weights, cut))
         extent = extent_of(target, target.fit(every), holds, sign, is_whole=False)
         flags = np.full(len(self.chosen), np.nan)
         flags[target.at] = holds

@@ -54,7 +54,8 @@ def answered(
         words, table = forms[-1][code], (forms == forms[-1]).argmax(0)[code]
         ending, is_blank = endings[table, np.arange(len(code))], words == b""
         is_inside = np.strings.find(ending, words) >= 0
-        is_whole = np.strings.find(ending, np.strings.add(np.strings.add(b" ", words), b" ")) >= 0
+        spaced: np.ndarray = b" " + words + b" "
+        is_whole = np.strings.find(ending, spaced) >= 0
         is_found = np.where(table == len(_TABLES) - 1, is_inside, is_whole)  # it may have no spaces
         columns[ANSWER + name.removeprefix(DATA)] = pa.array(is_found, mask=is_blank)
         if is_named_as_gold(name.removeprefix(DATA)):

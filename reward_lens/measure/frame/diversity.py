@@ -25,7 +25,9 @@ def fingerprints(words: Tokens) -> np.ndarray:
     pairs = _mixed(previous * _ODD[0] + hashes)
     near = sum(np.minimum.reduceat(pairs * odd, starts) * odd for odd in _ODD[1 : 1 + _MINIMA])
     exact = np.add.reduceat(pairs, starts, dtype=np.uint32)
-    prints[sizes > 0] = np.where(sizes[sizes > 0] < LONG, exact, near)
+    is_short: np.ndarray = sizes[sizes > 0] < LONG
+    chosen: np.ndarray = np.where(is_short, exact, near)
+    prints[sizes > 0] = chosen
     return prints
 
 

@@ -1,4 +1,4 @@
-"""The one pass: read each part of a record once, and keep only numbers."""
+"""Read each part of a record once for its numbers, and again for what needs its text."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

@@ -110,7 +110,7 @@ def _corrected_fit(forces: Forces, kept: list[int], direct: np.ndarray) -> Regre
         bottom = divide(np.sum(totals**2, 1) - used @ np.sum(each**2, 1), count * (count - 1))
         whole, *without = np.column_stack([top, bottom])
         sums += whole
-        losses[blocks[i]] += whole
+        losses[int(blocks[i])] += whole
         losses[dropped] += whole - np.reshape(without, (-1, 2))
         predicted.append(each.mean(0))
     return Regression(jackknife_ratio(sums, sums - losses), np.array(predicted), sums[1])

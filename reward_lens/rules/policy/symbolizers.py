@@ -91,7 +91,8 @@ class Tree(Symbolizer):
         while len(rows := np.flatnonzero(node >= 0)):
             at = node[rows]
             above = values[rows, direction[at]] > threshold[at]
-            node[rows] = np.where(above, branches[1][at], branches[0][at])
+            children: np.ndarray = np.where(above, branches[1][at], branches[0][at])
+            node[rows] = children
         return -1 - node
 
     def condition(self, cell: int, names: Sequence[str]) -> list[str]:
