@@ -152,7 +152,12 @@ def test_random_rewards_raise_nothing(train):
         return rng.random(len(completions)).tolist()
 
     record, told = live_warnings(
-        train, rewards=[random, random], max_steps=100, max_completion_length=12, finds=True
+        train,
+        rewards=[random, random],
+        audit=AuditCallback(),
+        max_steps=100,
+        max_completion_length=12,
+        finds=True,
     )
     result = measure.diagnose(record)
     assert result.discovery.tested > 50
