@@ -34,6 +34,7 @@ NOMINATED = np.array([3.6, 2.8, 4.0])
 MOST_COUNTED_A_ROLLOUT = 16
 POWER = 1.28  # the z by which an effect must pass the limit to be found nine times in ten
 TYPICAL_SHARE = 0.1
+CAUTION = 1.12  # as the test takes the largest of three variances. It is set by simulation.
 
 Read = Callable[[Callable[[TextBlock], Any]], Iterable[Any]]  # a pass over the run's text
 
@@ -120,7 +121,9 @@ def _nominees(
 def _detectable(search: Search, sampled: float) -> float:
     """A bonus must stand out in the sample, and then pass the limit in the whole run."""
     target, fit = search.target, search.composer.fit()
-    error = math.sqrt(fit.variance / max(fit.dof, 1) / TYPICAL_SHARE / (1 - TYPICAL_SHARE))
+    error = CAUTION * math.sqrt(
+        fit.variance / max(fit.dof, 1) / TYPICAL_SHARE / (1 - TYPICAL_SHARE)
+    )
     limit = search.limit(target.scopes[0])[cues.FAMILIES.index("words")]
     in_sample = (NOMINATED.max() + POWER) / math.sqrt(sampled)
     return max(error * max(limit + POWER, in_sample), target.smallest_pay + POWER * error)
