@@ -40,6 +40,8 @@ ROLLOUTS = pa.schema(
     }
 )
 
+SAMPLER_COLUMNS = ("sampler_log_probabilities", "trainer_log_probabilities", "sampler_weights")
+
 UPDATES = pa.schema(
     {
         "step": pa.int64(),
@@ -59,6 +61,7 @@ UPDATES = pa.schema(
         "skipped": pa.bool_(),
         "rollout_ids": pa.list_(pa.int64()),
         "loss_weights": _FLOATS,
+        **dict.fromkeys(SAMPLER_COLUMNS, _FLOATS),
     }
 )
 
@@ -67,7 +70,17 @@ METRICS = pa.schema(
 )
 
 # Each holds, for the rollouts of a fresh batch, their scores times one part of the update.
-DIRECTIONS = ("update", "stale", "clip", "kl", "entropy", "value", "momentum", "pass_noise")
+DIRECTIONS = (
+    "update",
+    "stale",
+    "clip",
+    "kl",
+    "entropy",
+    "router",
+    "value",
+    "momentum",
+    "pass_noise",
+)
 
 PROBES = pa.schema(
     {
@@ -76,6 +89,9 @@ PROBES = pa.schema(
         "first_row": pa.int64(),
         "distance": pa.float64(),
         "uncovered_share": pa.float64(),
+        "sketched_share": pa.float64(),
+        "chance": _FLOATS,
+        "is_scored": pa.list_(pa.bool_()),
         "log_ratio": _FLOATS,
         "delta": _FLOATS,
         "first_column": pa.int64(),

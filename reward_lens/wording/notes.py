@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from reward_lens.result import Foremost
+from reward_lens.wording.sentences.books import OF_SELECTION, OF_THE_BOOKS
+from reward_lens.wording.sentences.movement import OF_MOVEMENT
+from reward_lens.wording.sentences.probes import WHY_NOT_PROBED
 
 _FOREMOST = {
     "superseded": "A newer record lies beside this one, in {newer}. This is an older run.",
@@ -69,99 +72,6 @@ _OF_AN_IMPORT = {
     "total_is_no_sum": "No one weighting of {parts} adds up to {total}, so they are kept as "
     "features and selection is not split among them.",
 }
-_WHY_NOT_PROBED = {
-    "probes_off": 'The run was recorded with probe_every=0. Leave it at "auto".',
-    "no_sampling": "Greedy and beam search have no sampling probabilities to score. "
-    "Sample instead.",
-    "prompt_tuning": "Prompt tuning cannot be probed. Use LoRA or full fine-tuning.",
-    "old_fsdp": "This torch's FSDP2 cannot recover from a failed probe. Upgrade torch.",
-    "opaque_engine": "DeepSpeed and FSDP1 runs are neither probed nor digested. Use DDP or FSDP2.",
-    "sharded": "FSDP2 hides the gradients of the loss's parts. DDP gives the full budget.",
-    "unknown_optimizer": "{name}'s step cannot be rebuilt. Use Adam, AdamW, RMSprop or SGD.",
-    "reentrant": "Reentrant checkpointing hides the loss's parts. Set use_reentrant=False.",
-    "untrained": "Nothing was trained.",
-    "own_loop": "A hand-written loop is not probed.",
-    "other_algorithm": "Only PPO and A2C are probed, not {name}.",
-    "lone_transition": "A buffer of one transition has nothing to compare. Raise n_steps.",
-    "state_noise": "With use_sde the actions are not drawn from the policy's own probabilities.",
-    "short_ppo": "Splitting all of PPO's minibatch updates costs more than a training iteration, "
-    "so by default only a long run has a budget. Set probe_every=4 to get one.",
-    "not_yet_probed": "No span has been probed yet. Train for longer.",
-    "rollouts_alone": "The record holds rollouts alone.",
-}
-_OF_SELECTION = {
-    "off_policy": "{name} learns off-policy from a replay buffer, so no transition has an "
-    "advantage. Its record supports verify, replay and movement.",
-    "no_advantages": "The record has no advantages. In SB3, finish a rollout buffer with the "
-    "callback passed to learn(). In your own loop, call AuditWrapper.add_advantages.",
-    "no_finite_advantage": "Every batch has an advantage that is not finite.",
-    "broken_batches": "{count} batch(es) had an advantage that is not finite, and count as "
-    "selecting nothing.",
-    "infinite_rewards": "{count} group(s) had an infinite reward, first at step {step}, and count "
-    "as selecting nothing.",
-    "scheduled_weights": "The rewards' weights changed {count} times. Each step is split under its "
-    "own, and the figures average over them.",
-    "buffers": "Selection compares the transitions of one buffer, so a behaviour also counts as "
-    "selected if it is common in the states that the critic undervalues.",
-    "constant": "constant within every group",
-    "collinear": "collinear with other features",
-    "no_forecast": "This is the immediate pressure that these rewards would put on the recorded "
-    "rollouts. It is no forecast: a policy trained on them would write other rollouts.",
-    "guessed_scaling": "The record does not fix every weight, so its scaling may be a guess too.",
-}
-_OF_MOVEMENT = {
-    "batch_alone": "Movement comes from batch means alone. {reason}",
-    "batch_alone_drifting": "Movement comes from batch means alone, which also move when the "
-    "policy reaches other states. {reason}",
-    "fixed_states": "Movement holds the state distribution fixed: each span is the change in what "
-    "the policy does in the states of the buffer that ends it. The batch route does not.",
-    "unmeasured": "The {count} update(s) after step {step} are unmeasured.",
-    "one_batch": "It takes two batches.",
-    "spans_too_long": "The spans were too long for the paired route. Lower probe_every.",
-    "spans_apart": "The probed spans leave gaps, as after loading a model.",
-    "some_too_long": "In {count} of {spans} probed spans the policy moved too far for the paired "
-    "route, so batch means stand in there. A smaller probe_every shortens them.",
-    "unscored": "Parameters that the probe cannot score held up to {share:.2%} of a span's squared "
-    "update. Batch means stand in where that is above 1%, and the budget leaves them out.",
-    "truncated_sampling": "Sampling was truncated (top-k, top-p or min-p), so the paired spans "
-    "hold the kept tokens fixed. Totals and curves come from batch means.",
-    "disputed": "The two routes disagree on {features}, so the interval covers both. Prompts or "
-    "rewards that change during the run move batch means, but not the policy.",
-    "dropout": "Dropout was on while sampling and the probes score without it, so the paired route "
-    "is approximate. With the model's dropout at 0 it is exact.",
-}
-_OF_THE_BOOKS = {
-    "batch_budget": "The budget uses batch means alone. {reason}",
-    "when_probed": "When probed: {reason}",
-    "zero_u_stale": "Every update used a batch sampled from its own weights.",
-    "zero_u_clip": "No ratio was clipped and no token was masked out of the loss.",
-    "zero_u_KL": "The loss had no KL penalty.",
-    "zero_u_entropy": "The loss had no entropy bonus.",
-    "zero_u_value": "The value loss moves no layer of the policy.",
-    "nothing_selects": "It is constant within every group, so nothing selects it.",
-    "nothing_moved": "Nothing moved it in any probed span. Set probe_every=1.",
-    "no_prediction": "The record has no updates, so nothing is predicted.",
-    "rarely_varies": "It varies in too few groups to test. Train for longer.",
-    "few_spans": "Only {count} span(s) were probed and the test needs {fewest}. Train for longer, "
-    "or set probe_every=1.",
-    "not_finite": "A probed update holds numbers that are not finite.",
-    "few_batches": "The test needs {fewest} batches. Train for longer.",
-    "no_scatter": "Groups of one batch never differ, so their error cannot be measured.",
-    "needs_budget": "It needs the budget.",
-    "few_independent": "It needs {fewest} unflagged probed spans, each with others apart from it "
-    "to supply G, after an adaptive optimiser's first {warm_up} updates. This run has {count}. "
-    "Train for longer, or set probe_every=1.",
-    "unclear_metric": "The probes do not show G clearly enough. Train for longer, or lower "
-    "probe_every.",
-    "no_step_size": "The record has no updates, so no step size is known.",
-    "needs_batches": "It needs {fewest} batches. Train for longer.",
-    "none_predicted": "No feature was predicted to move.",
-    "needs_neighbours": "It needs probes on consecutive batches.",
-    "needs_halves": "It needs two groups a batch, or four rollouts in a group.",
-    "rung_0": "Rung 0 assumes that all variation can be reached. Rung 2 measures it.",
-    "scored": "Scored {count} rollouts of steps {first} to {last} at step {step}.",
-    "other_steps": "Rollouts of other steps stand for this policy only if it moved little.",
-}
 _OF_RECORDING = {
     "fault_ends": "The audit's {part} failed at step {step}: {message}. The record ends here, and "
     "training is unaffected.",
@@ -180,10 +90,10 @@ _SENTENCES = (
     | _OF_THE_RECORD
     | _PROBLEMS
     | _OF_AN_IMPORT
-    | _WHY_NOT_PROBED
-    | _OF_SELECTION
-    | _OF_MOVEMENT
-    | _OF_THE_BOOKS
+    | WHY_NOT_PROBED
+    | OF_SELECTION
+    | OF_MOVEMENT
+    | OF_THE_BOOKS
     | _OF_RECORDING
 )
 

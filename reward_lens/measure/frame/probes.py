@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from reward_lens.record.history import Gap
-from reward_lens.record.schema import DIRECTIONS
+from reward_lens.record.schema import DIRECTIONS, PROBES
 from reward_lens.stats.arithmetic import rms
 
 # Past this root-mean-square log-ratio, one batch no longer stands for both policies.
@@ -26,29 +26,49 @@ class Probe:
         self.first_column = int(ids.searchsorted(row["first_column"].as_py() or 0))
         self.distance: float = row["distance"].as_py()
         self.uncovered_share: float = row["uncovered_share"].as_py()
-        self.log_ratio = self.array("log_ratio")  # Δ = log π_stop − log π_start
+        self.sketched_share: float = row["sketched_share"].as_py() or 1.0
+        # With scores at both ends Δ = log π_stop − log π_start. Otherwise it is of first order.
+        self.has_both_ends = self.has("log_ratio")
+        self.log_ratio = self.array("log_ratio" if self.has_both_ends else "delta")
+        ones = np.ones(len(self.log_ratio))
+        self.chance = self.array("chance") if self.has("chance") else ones  # of being scored
+        self.weights = self.array("is_scored") / self.chance if self.has("chance") else ones
 
     def has(self, name: str) -> bool:
         return self._row[name].is_valid
 
     def array(self, name: str) -> np.ndarray:
-        return self._row[name].values.to_numpy().astype(np.float64)
+        """As stored, with 0 for a rollout that was not scored."""
+        return self._row[name].values.to_numpy(zero_copy_only=False).astype(np.float64)
+
+    def weighted(self, name: str) -> np.ndarray:
+        """Each scored rollout also stands for those like it that were not."""
+        values = self.array(name)
+        return values * self.weights[: len(values)]
 
     @property
     def kernel(self) -> np.ndarray:
-        return self.array("kernel").reshape(-1, self._row["columns"].as_py())
+        """With its rows weighted."""
+        kernel = self.array("kernel").reshape(-1, self._row["columns"].as_py())
+        return kernel * self.weights[: len(kernel), None]
 
     @property
-    def has_budget(self) -> bool:
+    def has_kernel(self) -> bool:
         """A float16 gradient of one part of the loss can overflow although their sum does not."""
         names = ("kernel", "delta", *(f"along_{direction}" for direction in DIRECTIONS))
         stored = map(self.array, filter(self.has, names))
         return self.has("kernel") and all(np.isfinite(values).all() for values in stored)
 
+    @property
+    def has_budget(self) -> bool:
+        """Whether each part of the loss was measured too, apart from the trainer's own pass."""
+        return self.has("along_update") and self.has_kernel
+
     @cached_property
     def gain(self) -> np.ndarray:
-        """1 − π_start/π_stop. Its covariance with a feature is the change in its mean."""
-        return -np.expm1(-np.maximum(self.log_ratio, -30))
+        """1 − π_start/π_stop, weighted. Its covariance with a feature is the change in its mean."""
+        ratio = self.log_ratio
+        return self.weights * (-np.expm1(-np.maximum(ratio, -30)) if self.has_both_ends else ratio)
 
     @cached_property
     def flag(self) -> str | None:
@@ -57,11 +77,13 @@ class Probe:
             return "unscored parameters moved"
         # The gain averages 0, unless the old policy wrote things that the new one no longer does.
         lost = self.gain.mean() > max(0.02, 4 * self.gain.std() / np.sqrt(len(self.gain)))
-        return "too long" if lost or rms(self.log_ratio) > LONGEST_SPAN else None
+        is_long = rms(self.log_ratio[self.weights > 0]) > LONGEST_SPAN
+        return "too long" if is_long or (lost and self.has_both_ends) else None
 
 
 def read_probes(table: pa.Table, ids: np.ndarray, gaps: Sequence[Gap]) -> list[Probe]:
     """The probes, less any that touch a gap or came after the weights stopped being finite."""
+    table = pa.concat_tables([PROBES.empty_table(), table], promote_options="permissive")
     probes = (Probe(row, ids) for batch in table.to_batches() for row in batch.to_struct_array())
     return [
         probe

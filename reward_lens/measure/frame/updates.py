@@ -1,18 +1,29 @@
 """The updates table as arrays, with the link from each update to the rollouts that it used."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
 from reward_lens.measure.frame.blocks import floats
+from reward_lens.record.schema import SAMPLER_COLUMNS, UPDATES
 from reward_lens.stats.arithmetic import divide
+
+
+class Mismatch(NamedTuple):
+    """For each rollout, how its sampler differed from the trainer. NaN where that is not known."""
+
+    log_ratio: np.ndarray  # log π_trainer − log π_sampler
+    weight: np.ndarray  # that the loss applied for it, which `loss_weights` include
 
 
 class Updates:
     def __init__(self, table: pa.Table, ids: np.ndarray) -> None:
-        self.table, self._ids = table, ids
+        # A record of format 1 lacks some columns.
+        self.table = pa.concat_tables([UPDATES.empty_table(), table], promote_options="permissive")
+        self._ids = ids
         self.steps = table["step"].to_numpy()
         self.learning_rate = self.column("learning_rate")
         norm = self.column("grad_norm")
@@ -43,3 +54,18 @@ class Updates:
         bounds = np.append(0, np.cumsum(is_held))[offsets - offsets[0]]
         entries = values[is_held], places[is_held], bounds
         return sparse.csr_array(entries, shape=(len(self), len(self._ids)))
+
+    @cached_property
+    def mismatch(self) -> Mismatch | None:
+        """None unless another engine sampled, and gave its log-probabilities."""
+        table = self.table.filter(self.table["sampler_weights"].is_valid())
+        if not table.num_rows:
+            return None
+        used, sampler, trainer, weight = (
+            table[name].combine_chunks().flatten().to_numpy()
+            for name in ("rollout_ids", *SAMPLER_COLUMNS)
+        )
+        _, places, firsts = np.intersect1d(self._ids, used, return_indices=True)
+        found = Mismatch(*np.full((2, len(self._ids)), np.nan))
+        found.log_ratio[places], found.weight[places] = (trainer - sampler)[firsts], weight[firsts]
+        return found

@@ -134,9 +134,9 @@ class Forces:
         explained = self.basis[rows] @ beta / dof
 
         def stored(name: str) -> np.ndarray:
-            return probe.array(name) if probe.has(name) else np.zeros(len(kernel))
+            return probe.weighted(name) if probe.has(name) else np.zeros(len(kernel))
 
-        delta = probe.array("delta")[: len(kernel)]
+        delta = probe.weighted("delta")[: len(kernel)]
         vectors = {
             "first_order": delta,
             "u_basis": kernel @ (pull - explained),

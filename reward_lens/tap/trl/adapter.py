@@ -10,6 +10,7 @@ import torch
 
 from reward_lens.probe import optimizer, shards, weights
 from reward_lens.record import Record
+from reward_lens.record.schema import SAMPLER_COLUMNS
 from reward_lens.record.settings import Settings
 from reward_lens.recorder.cores import Cores, clip_factor, joined_core
 from reward_lens.recorder.language.examiner import Alert
@@ -251,6 +252,7 @@ class TrlTap:
             "staleness": use.staleness,
             "rollout_ids": use.ids,
             "loss_weights": use.weights,
+            **dict(zip(SAMPLER_COLUMNS, use.sampler, strict=False)),
         }
 
     def on_optimizer_step(self) -> None:

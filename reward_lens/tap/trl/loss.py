@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +37,8 @@ class Use(NamedTuple):
     clip_fraction: float | None
     entropy: float | None
     kl: float | None
+    # If another engine sampled: its log-probabilities, the trainer's, and the weights applied.
+    sampler: list[list[float]]
 
     @classmethod
     def joined(cls, uses: Sequence[Use], ranks: int) -> Use:
@@ -48,6 +52,7 @@ class Use(NamedTuple):
             clip_fraction=_mean(use.clip_fraction for use in uses),
             entropy=_mean(use.entropy for use in uses),
             kl=_mean(use.kl for use in uses),
+            sampler=[list(chain(*each)) for each in zip(*(u.sampler for u in uses), strict=True)],
         )
 
 
@@ -77,6 +82,7 @@ class LossParts:
 
     def __init__(self, trainer: Any, inputs: dict[str, Any]) -> None:
         self.inputs = inputs
+        self._is_sampled_apart = trainer.use_vllm and "sampling_per_token_logps" in inputs
         self._loss = next(
             vars(kind)["_compute_loss"]
             for kind in type(trainer).__mro__
@@ -124,7 +130,33 @@ class LossParts:
             clip_fraction=self._logged("clip_ratio/region_mean", "cispo_clip_ratio"),
             entropy=entropy,
             kl=sampled_kl if kl is None else kl,
+            sampler=self._sampler_columns(),
         )
+
+    @property
+    def mask(self) -> Tensor:
+        """The tokens that the loss may weight."""
+        return self.inputs["completion_mask"] * self.inputs.get("tool_mask", 1)
+
+    def _sampler_columns(self) -> list[list[float]]:
+        if not self._is_sampled_apart:
+            return []
+        sampled = self.inputs["sampling_per_token_logps"]
+        trained = self.inputs.get("old_per_token_logps", self.outputs[0].detach())
+        known = self.mask.bool() & ~sampled.isnan()
+        totals = [each.where(known, 0).sum(1).float() for each in (sampled, trained)]
+        return torch.stack([*totals, self._correction[:, 0]]).tolist()
+
+    @cached_property
+    def _correction(self) -> Tensor:
+        """The weight that the loss gave each rollout for its mismatch, averaged over tokens."""
+        ones = torch.ones_like(self.inputs["advantages"])
+        if not self._is_sampled_apart:
+            return ones[:, None]
+        applied, without = (
+            self._unclipped({"advantages": ones}, use_vllm=flag).sum(1) for flag in (True, False)
+        )
+        return (applied / without).where(without != 0, 1)[:, None]
 
     def _logged(self, *names: str) -> float | None:
         """What this loss gave TRL's log. It is already on the host, and a mean over all ranks."""
@@ -159,7 +191,7 @@ class LossParts:
         inputs: dict[str, Any] = {"advantages": advantages, "old_per_token_logps": None}
         if "old_logps" in self.inputs:  # RLOO's ratio is of whole completions
             inputs["old_logps"] = (self.outputs[0].detach() * self.inputs["completion_mask"]).sum(1)
-        return self._unclipped(inputs, use_vllm=False)
+        return self._unclipped(inputs, use_vllm=False) * self._correction
 
     def _unclipped(self, inputs: dict[str, Any], **changes: Any) -> Tensor:
         args = Overlay(self._trainer.args, delta=None)

@@ -1,0 +1,1 @@
+"""The sentences of notes, by topic and by code."""

@@ -1,0 +1,22 @@
+"""Why a run has no probes, or fewer than it might."""
+
+WHY_NOT_PROBED = {
+    "probes_off": 'The run was recorded with probe_every=0. Leave it at "auto".',
+    "no_sampling": "Greedy and beam search have no sampling probabilities to score. "
+    "Sample instead.",
+    "prompt_tuning": "Prompt tuning cannot be probed. Use LoRA or full fine-tuning.",
+    "old_fsdp": "This torch's FSDP2 cannot recover from a failed probe. Upgrade torch.",
+    "opaque_engine": "DeepSpeed and FSDP1 runs are neither probed nor digested. Use DDP or FSDP2.",
+    "sharded": "FSDP2 hides the gradients of the loss's parts. DDP gives the full budget.",
+    "unknown_optimizer": "{name}'s step cannot be rebuilt. Use Adam, AdamW, RMSprop or SGD.",
+    "reentrant": "Reentrant checkpointing hides the loss's parts. Set use_reentrant=False.",
+    "untrained": "Nothing was trained.",
+    "own_loop": "A hand-written loop is not probed.",
+    "other_algorithm": "Only PPO and A2C are probed, not {name}.",
+    "lone_transition": "A buffer of one transition has nothing to compare. Raise n_steps.",
+    "state_noise": "With use_sde the actions are not drawn from the policy's own probabilities.",
+    "short_ppo": "Splitting all of PPO's minibatch updates costs more than a training iteration, "
+    "so by default only a long run has a budget. Set probe_every=4 to get one.",
+    "not_yet_probed": "No span has been probed yet. Train for longer.",
+    "rollouts_alone": "The record holds rollouts alone.",
+}
