@@ -1,5 +1,6 @@
 """Real faults inside a real run. None may change it, end it, or lose a finished step."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -19,8 +20,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from trl import GRPOTrainer
 
 from reward_lens import AuditCallback, AuditWarning, InputError, measure, replay, write_report
-from reward_lens.probe import weights
-from reward_lens.probe.sketch import Sketch
+from reward_lens.probe import language, scores, weights
 from reward_lens.wording.notes import say
 from rigs import control, oracle, simulate
 
@@ -177,33 +177,35 @@ def test_input_past_a_limit_is_refused_within_a_memory_cap(tmp_path):
 
 def test_a_probe_fault_inside_the_trainers_backward_pass_drops_its_span(train, monkeypatch):
     settings = {"gradient_accumulation_steps": 2, "steps_per_generation": 1}
-    clean, add, calls = train(folder="clean", **settings), Sketch.add, itertools.count()
-    failing = 8 * len(clean.config["parameters"]) + 3
+    settings |= {"activation_checkpointing": True, "max_steps": 30}
+    clean = train(folder="clean", audit=AuditCallback(), **settings)
+    hear, calls = scores.Tally.add, itertools.count()
 
-    def adding(sketch, total, tensors, *factor):
-        if len(tensors) == 1 and next(calls) == failing:  # as the trainer's pass gives each one
+    def adding(tally, name, score):
+        if tally.guard is not contextlib.nullcontext and next(calls) == 100:
             raise torch.OutOfMemoryError("planted")
-        add(sketch, total, tensors, *factor)
+        hear(tally, name, score)
 
-    monkeypatch.setattr(Sketch, "add", adding)
-    record = train(**settings)
-    assert record.probes["kernel"].null_count == 2  # the span that ends there, and the next
+    monkeypatch.setattr(scores.Tally, "add", adding)
+    with pytest.warns(AuditWarning, match="probe failed"):
+        record = train(audit=AuditCallback(), **settings)
+    assert (len(record.probes), record.probes["kernel"].null_count) == (len(clean.probes) - 1, 1)
     assert measure.reconcile(record).verdict == "closed" and record.updates.equals(clean.updates)
 
 
-def test_a_backward_pass_that_the_audit_cannot_see_gets_no_budget(train):
+def test_a_subclass_may_run_its_own_forward_and_backward_passes(train):
     class OwnBackward(GRPOTrainer):
         def training_step(self, model, inputs, num_items_in_batch):
-            loss = self.compute_loss(model.train(), self._prepare_inputs(inputs))
-            loss.backward()
+            model.train()
+            inputs = self._prepare_inputs(inputs)
+            idle = 0 * model(inputs["prompt_ids"], use_cache=False).logits.sum()
+            loss = self.compute_loss(model, inputs)
+            (loss + idle).backward()
             self._step += 1
             return loss.detach()
 
-    with pytest.warns(AuditWarning, match=r"accelerator\.backward"):
-        record = train(kind=OwnBackward)
-    assert record.updates.num_rows == 12 and record.probes["kernel"].null_count == len(
-        record.probes
-    )
+    record = train(kind=OwnBackward, audit=AuditCallback(), activation_checkpointing=True)
+    assert not record.notes and measure.reconcile(record).verdict == "closed"
 
 
 def test_a_feature_that_raises_warns_once_and_training_goes_on(train):
@@ -216,17 +218,15 @@ def test_a_feature_that_raises_warns_once_and_training_goes_on(train):
 
 
 def test_a_probe_out_of_memory_leaves_the_run_and_the_record_whole(train, monkeypatch):
-    from reward_lens.probe import prober
-
     clean = train(folder="clean", learning_rate=1e-3)
-    real, calls = prober.score, iter(range(99))
+    real, calls = language.Scorer.score, iter(range(99))
 
     def failing(*args):
         if next(calls) == 6:  # while the earlier weights are swapped in
             raise torch.OutOfMemoryError("out of memory")
         return real(*args)
 
-    monkeypatch.setattr(prober, "score", failing)
+    monkeypatch.setattr(language.Scorer, "score", failing)
     with pytest.warns(AuditWarning, match="probe failed"):
         record = train(learning_rate=1e-3)
     assert record.updates.equals(clean.updates)

@@ -1,7 +1,10 @@
 """The hooked backward pass against one ordinary backward pass for each rollout."""
 
+import math
+from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -9,11 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
-from reward_lens import measure
-from reward_lens.probe import language, passes, sketch, weights
-from reward_lens.probe.scores import score
-from reward_lens.recorder.schedule import probed_spans
-from rigs import oracle, oracle_terms
+from reward_lens import AuditCallback, measure
+from reward_lens.probe import head, language, sketch, weights
+from reward_lens.probe.sheet import Sheet
+from reward_lens.recorder import schedule
+from reward_lens.tap.trl import hearing
+from rigs import oracle, oracle_terms, sampler
 
 SIZES = {
     "vocab_size": 11,
@@ -55,10 +59,9 @@ def dense_scores(model, temperature=1.0, top_k=11):
     return rows
 
 
-def sketch_of(sample, tensors):
-    total = torch.zeros(sample.size)
-    sample.add(total, tensors)
-    return total
+def scored(model, sketches, **sampling):
+    scorer = language.Scorer(model, weights.trainable(model))
+    return scorer.score(COMPLETIONS, language.Sampler(model, sampling), sketches)
 
 
 @pytest.mark.parametrize(
@@ -75,48 +78,92 @@ def sketch_of(sample, tensors):
     ids=["biases", "tied head", "Conv1D", "scaled embedding", "LoRA"],
 )
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_k": 4}], ids=["plain", "top-k"])
-def test_scores_equal_those_of_autograd(model, sampling):
+def test_scores_equal_those_of_autograd(model, sampling, monkeypatch):
+    monkeypatch.setattr(head, "LOGITS_AT_ONCE", 70)  # two positions
     model = model().train()
+    model.activation_checkpointing_enable()
     parameters = weights.trainable(model)
-    direction = {name: torch.randn_like(p) for name, p in parameters.items()}
-    whole = sketch.Sketch(parameters, 3, seed=0)
-    chunks = language.chunks(COMPLETIONS, language.Sampler(model, sampling))
-    scores = score(model, parameters, chunks, direction, [whole])
+    whole = sketch.Sketch(parameters, 10**6, seed=0)
+    tally = scored(model, [whole], **sampling)
     assert model.training and all(p.grad is None for p in model.parameters())
-    assert scores.covered == set(parameters)
-
-    dense = torch.stack([sketch_of(whole, row) for row in dense_scores(model, **sampling)])
-    torch.testing.assert_close(scores.sketched[0], dense, rtol=1e-3, atol=1e-4)
-    expected = dense @ sketch_of(whole, direction)
-    torch.testing.assert_close(scores.along.float(), expected, rtol=1e-3, atol=1e-3)
+    assert tally.heard - tally.missed == set(parameters)
+    dense = torch.stack([whole.take(row) for row in dense_scores(model, **sampling)])
+    torch.testing.assert_close(tally.matrices[whole], dense, rtol=1e-3, atol=1e-4)
 
 
 def test_a_sketch_is_unbiased_and_matches_the_same_coordinates_of_autograd(monkeypatch):
-    monkeypatch.setattr(sketch, "FEWEST", 500)
+    monkeypatch.setattr(sketch, "SHORTEST_SIDE", 2)
     model = build("qwen3", tie_word_embeddings=True)
     parameters, dense = weights.trainable(model), dense_scores(model)
-    sketches = [sketch.Sketch(parameters, 3, seed) for seed in range(300)]
-    assert sketches[0].size < sum(p.numel() for p in parameters.values()) / 4
-    chunks = language.chunks(COMPLETIONS, language.Sampler(model, {}))
-    rows = [m[0] for m in score(model, parameters, chunks, None, sketches).sketched]
-    torch.testing.assert_close(rows[0], sketch_of(sketches[0], dense[0]), rtol=1e-3, atol=1e-4)
+    sketches = [sketch.Sketch(parameters, 500, seed) for seed in range(300)]
+    assert sketches[0].share < 1 / 4
+    rows = [matrix[0] for matrix in scored(model, sketches).matrices.values()]
+    for row, each in zip(rows[:5], sketches, strict=False):
+        torch.testing.assert_close(row, each.take(dense[0]), rtol=1e-3, atol=1e-4)
     squares = torch.stack([row**2 @ s.weight for row, s in zip(rows, sketches, strict=True)])
     exact = oracle_terms.flat(dense[0].values()).square().sum()
     assert abs(squares.mean() - exact) < 3 * squares.std() / 300**0.5 < 0.1 * exact
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"activation_checkpointing": True, "mask_truncated_completions": True},
+        {"gradient_accumulation_steps": 4, "steps_per_generation": 2, "loss_type": "grpo"},
+        {"model": partial(build, "gemma2", vocab_size=5, final_logit_softcapping=2.0)},
+        {"model": partial(build, "phi", vocab_size=5), "temperature": 0.7},
+        {"use_vllm": True, "top_k": 3, "vllm_importance_sampling_clip_max": 1.2},
+    ],
+    ids=["masked", "accumulation", "capped logits", "head's bias", "vLLM's candidates"],
+)
+def test_scores_heard_in_the_trainers_pass_equal_those_of_our_own(train, monkeypatch, settings):
+    monkeypatch.setattr(sketch, "FEWEST", 600)
+    monkeypatch.setattr(sketch, "SHORTEST_SIDE", 2)
+    monkeypatch.setattr(schedule, "FEWEST_PROBES", 1)
+
+    def probes(folder):
+        made = {"model": settings.get("model", oracle.llama)()}
+        options = settings | made | {"max_steps": 5, "learning_rate": 1e-3}
+        with sampler.standing_in(0.3):
+            record = train(folder=folder, audit=AuditCallback(), **options)
+        assert not record.notes and not record.probes["uncovered_share"].to_numpy().any()
+        return record.probes.slice(1)
+
+    with mock.patch.object(Sheet, "put", autospec=True, side_effect=Sheet.put) as put:
+        ridden = probes("ridden")
+    assert np.mean([np.mean(c.args[3]) for c in put.call_args_list if len(c.args) > 3]) > 0.3
+    monkeypatch.setattr(hearing, "IMPURITY", -1)
+    apart = probes("apart")
+    for name in ("delta", "kernel"):
+        ours, theirs = (np.concatenate(table[name].to_pylist()) for table in (ridden, apart))
+        assert 0 < np.linalg.norm(ours - theirs) < 1e-4 * np.linalg.norm(theirs)
+
+
+@given(st.lists(st.booleans(), min_size=2, max_size=40), st.floats(0.01, 1))
+def test_silent_rollouts_are_scored_with_the_chance_that_is_stored(heard, share):
+    counts, count = np.zeros(len(heard)), len(heard)
+    for seed in range(200):
+        sheet = Sheet(count, [])
+        sheet.expect(np.arange(count), np.array(heard))
+        chosen = sheet.draw_more(share, seed)
+        assert len(chosen) <= math.ceil(share * count + 1e-9) and not sheet.is_scored[chosen].any()
+        counts[chosen] += 1
+    assert np.abs(counts / 200 + heard - sheet.chance).max() < 0.13
+
+
 def test_the_budget_closes_on_a_sketch(train, monkeypatch):
     monkeypatch.setattr(sketch, "FEWEST", 300)
+    monkeypatch.setattr(sketch, "SHORTEST_SIDE", 2)
     result = measure.reconcile(train(**oracle_terms.EVERYTHING_ON), oracle.FEATURES)
     assert result.verdict == "closed"
     assert result["a"].terms["u_MC"].u > 1000 * result["a"].unexplained_rms
 
 
-@pytest.mark.parametrize(("settings", "count"), [({}, 0), ({"entropy_coef": 0.1}, 11)])
-def test_the_first_part_of_a_loss_takes_no_extra_pass(train, settings, count):
-    with mock.patch.object(passes, "gradients", wraps=passes.gradients) as gradients:
+@pytest.mark.parametrize(("settings", "count"), [({}, 11), ({"entropy_coef": 0.1}, 22)])
+def test_each_part_of_a_loss_takes_one_pass(train, settings, count):
+    with mock.patch.object(hearing, "replay", wraps=hearing.replay) as replay:
         budget = measure.reconcile(train(**settings), oracle.FEATURES)["a"]
-    assert gradients.call_count == count
+    assert replay.call_count == count
     assert max(budget.unexplained_rms, budget.terms["u_MC"].u) < 1e-3 * budget.predicted_rms
 
 
@@ -129,7 +176,7 @@ def test_unscored_parameters_are_reported_and_the_total_falls_back(train):
 
 @given(st.integers(12, 100_000))
 def test_the_default_schedule_probes_ten_updates_from_first_to_last(batches):
-    spans = probed_spans("auto", batches)
+    spans = schedule.probed_spans("auto", batches)
     assert 10 <= len(spans) <= max(10, batches / 40)
     assert (min(spans), max(spans)) == (0, batches - 2)
 

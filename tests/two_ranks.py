@@ -15,16 +15,18 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from reward_lens import AuditCallback, InputError
 from reward_lens.probe import layers, optimizer, prober, shards, weights
 from reward_lens.record import Writer
+from reward_lens.recorder import schedule
 from reward_lens.recorder.language import examiner
+from reward_lens.tap.trl import hearing
 from reward_lens.tap.trl.rollouts import RolloutRows
 from rigs import oracle
 
 # Three groups of eight on two ranks, so the middle group straddles them.
-SETTINGS = {"per_device_train_batch_size": 12, "max_steps": 30, "learning_rate": 1e-5}
+SETTINGS = {"per_device_train_batch_size": 12, "max_steps": 16, "learning_rate": 1e-5}
 MORE = {
     "ddp": {"beta": 0.1, "gradient_accumulation_steps": 2, "num_iterations": 2}
-    | {"top_entropy_quantile": 0.5},
-    "fsdp": {"save_only_model": True},
+    | {"top_entropy_quantile": 0.5, "max_steps": 20},
+    "fsdp": {"save_only_model": True, "activation_checkpointing": True},
 }
 
 
@@ -34,10 +36,11 @@ def in_probe(module, *_):
 
 # What fails, on which rank, and from which call on.
 FAULTS = {
-    "layer": (layers.Outer, "along", 1, 40),  # inside the probe's backward pass
+    "layer": (layers.Outer, "sketch", 1, 40),  # inside a backward pass
+    "ride": (hearing.Ride, "finish", 0, 2),
     "forward": (LlamaMLP, "forward", 1, 8, in_probe),
     "first": (LlamaMLP, "forward", 0, 1, in_probe),
-    "snapshot": (prober.Prober, "score", 1, 3),
+    "snapshot": (prober.Prober, "begin", 1, 3),
     "accounting": (optimizer, "rehearse", 0, 3),
     "rows": (RolloutRows, "columns", 1, 5),
     "disk": (Writer, "append", 0, 11),
@@ -73,9 +76,10 @@ def train(folder, engine, case):
     options = {"distributed_config": DistributedConfig(fsdp_size=2)} if engine == "fsdp" else {}
     model = AutoModelForCausalLM.from_pretrained(folder / "model", **options)
     features = {"raises": lambda r: 1 / len(r.text)} if case == "layer" else None
-    audit = [] if case == "plain" else [AuditCallback(folder / case, features, probe_every=1)]
+    audit = [] if case == "plain" else [AuditCallback(folder / case, features)]
     whole = WholeWeights()
-    settings = SETTINGS | MORE[engine] | {"save_strategy": "steps", "save_steps": 20}
+    settings = SETTINGS | MORE[engine] | {"save_strategy": "steps", "save_steps": 10}
+    settings |= {"kind": oracle.HiddenLoss, "max_steps": 6} if case == "hidden" else {}
     trainer = oracle.trainer(folder / f"{case}-out", [*audit, whole], model=model, **settings)
     assert shards.are_sharded(weights.trainable(trainer.model)) == (engine == "fsdp")
     trainer.train()
@@ -87,10 +91,12 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     folder, engine = Path(sys.argv[1]), sys.argv[2]
     distributed.init_process_group("gloo")
-    for case in ("plain", "clean"):
+    schedule.FEWEST_PROBES = 5
+    examiner.MOST_FINDINGS = 0  # to save time
+    for case in ("plain", "clean", "hidden"):
         train(folder, engine, case)
     for case, fault in FAULTS.items():
-        with failing(*fault), mock.patch.object(examiner, "MOST_FINDINGS", 0):  # to save time
+        with failing(*fault):
             train(folder, engine, case)
     try:
         train(folder, engine, "clean")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from reward_lens.probe import passes, weights
-from reward_lens.probe.sketch import Sketch
+from reward_lens.probe.sketch import Sketch, sketch_size
 from reward_lens.probe.span import KERNEL_ROWS, Span
 
 Scorer = Callable[[slice], Tensor]  # log π(a|s) for some of the buffer's decisions
@@ -35,7 +35,7 @@ class ControlProber:
         row = None
         if before is not None:
             change = {name: now[name] - before[name] for name in now}
-            with weights.swapped(self.parameters, before, now):
+            with weights.swapped(self.parameters, before):
                 at_start = _log_probabilities(scorer, min(size, MOST_ROWS))
             row = {
                 "start": self.step,
@@ -47,23 +47,29 @@ class ControlProber:
             }
             if closing:
                 scores, delta = self._scores(scorer, min(size, KERNEL_ROWS), closing.sketch, change)
-                row |= {"delta": delta.numpy(), **closing.project(scores, change)}
+                found = closing.project(scores, closing.sketch.take(change))
+                row |= {"first_column": int(closing.ids[0]), "columns": len(closing.ids)}
+                row |= {name: values.flatten().numpy() for name, values in found.items()}
+                row["delta"] = delta.numpy()
         if open_span:
-            span = Span(Sketch(self.parameters, size, step))
-            span.first_column, span.columns = first_row, self._scores(scorer, size, span.sketch)[0]
-            self.span = span
+            count = sum(parameter.numel() for parameter in self.parameters.values())
+            sketch = Sketch(self.parameters, sketch_size(count, size), step)
+            ids = torch.arange(first_row, first_row + size)
+            self.span = Span(sketch, ids, self._scores(scorer, size, sketch)[0])
         self.step, self._snapshot = step, now
         return row
 
     def add_loss(self, name: str, loss: Tensor) -> None:
         if self.span:
-            self.span.add_gradient(name, passes.gradients(loss, self.parameters))
+            self.span.add_gradient(
+                name, self.span.sketch.take(passes.gradients(loss, self.parameters))
+            )
 
     def _scores(
         self, scorer: Scorer, count: int, sketch: Sketch, direction: weights.Tensors | None = None
     ) -> tuple[Tensor, Tensor]:
         """The first `count` decisions' sketched scores, and their products with `direction`."""
-        scores, along = torch.zeros(count, sketch.size), torch.zeros(count)
+        scores, along = sketch.zeros(count), torch.zeros(count)
         stride = max(1, GRADIENT_VALUES // sum(p.numel() for p in self.parameters.values()))
         for start in range(0, count, stride):
             rows = slice(start, min(start + stride, count))
@@ -72,7 +78,8 @@ class ControlProber:
             each = torch.eye(len(outputs), device=outputs.device)
             batch = passes.gradients(outputs, self.parameters, each, is_grads_batched=True)
             for name, score in batch.items():
-                scores[rows, sketch.blocks[name].place] = sketch.select_each(name, score).cpu()
+                block = sketch.blocks[name]
+                scores[rows, block.place] = score[:, *block.index_of].flatten(1)
                 if direction is not None:
                     along[rows] += score.flatten(1).cpu() @ direction[name].flatten()
         return scores, along

@@ -11,9 +11,8 @@ from torch import nn
 
 from reward_lens.errors import InputError
 from reward_lens.probe import language, weights
-from reward_lens.probe.layers import scoreable
-from reward_lens.probe.scores import score
-from reward_lens.probe.sketch import Sketch
+from reward_lens.probe.sheet import Sheet
+from reward_lens.probe.sketch import Sketch, sketch_size
 from reward_lens.record import Record
 
 
@@ -48,16 +47,19 @@ def score_gram(
     """
     columns = (rows[name].to_pylist() for name in ("prompt_token_ids", "token_ids", "model_mask"))
     completions = list(map(language.Completion, *columns, strict=True))
-    chunks = language.chunks(completions, language.Sampler(model, config["sampling"]))
-    parameters = _trained(model, config)
-    sketch = Sketch(scoreable(parameters), rows.num_rows, seed=0)
-    (scores,) = score(model, parameters, chunks, sketches=[sketch]).sketched
+    parameters, sampler = _trained(model, config), language.Sampler(model, config["sampling"])
+    size = sketch_size(sum(p.numel() for p in model.parameters()), rows.num_rows // 2)
+    sketch = Sketch(parameters, size, seed=0, keeps_tables=True)
+    scorer, sheet = language.Scorer(model, parameters), Sheet(rows.num_rows, [sketch])
+    for chunk in scorer.chunks(completions, np.arange(rows.num_rows)):
+        sheet.put(chunk, scorer.score([completions[i] for i in chunk], sampler, [sketch]))
+    scores = sheet.scores(sketch)
     for start, stop in pairwise(bounds):
         scores[start:stop] -= scores[start:stop].mean(0)
     scores *= sketch.weight.sqrt()
     # Summed in float64 block by block, so that rounding stays below the smallest damping.
     blocks = [(block @ block.T).double() for block in scores.split(2**16, 1)]
-    return torch.stack(blocks).sum(0).numpy()
+    return torch.stack(blocks).sum(0).cpu().numpy()
 
 
 def _trained(model: nn.Module, config: Mapping[str, Any]) -> weights.Tensors:

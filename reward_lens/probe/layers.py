@@ -1,13 +1,17 @@
 """Each kind of layer's per-rollout score, from its input x and the gradient g at its output."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from reward_lens.probe.sketch import Block
-from reward_lens.probe.weights import Tensors
+
+
+class Score(Protocol):
+    def sketch(self, block: Block) -> Tensor:
+        """Its sampled coordinates, shape (rollouts, coordinates)."""
 
 
 class Outer(NamedTuple):
@@ -16,16 +20,9 @@ class Outer(NamedTuple):
     left: Tensor
     right: Tensor
 
-    def along(self, direction: Tensor) -> Tensor:
-        # bfloat16 has the range for a tiny step. float16 does not.
-        low = torch.bfloat16 in (self.left.dtype, self.right.dtype)
-        dtype = torch.bfloat16 if low else torch.float32
-        moved = self.left.to(dtype) @ direction.to(dtype)
-        return (moved.float() * self.right).sum((1, 2))
-
     def sketch(self, block: Block) -> Tensor:
         left, right = self.left[..., block.rows].float(), self.right[..., block.columns].float()
-        return (right.mT @ left).flatten(1)
+        return (left.mT @ right).flatten(1)
 
 
 class Lookup(NamedTuple):
@@ -33,21 +30,15 @@ class Lookup(NamedTuple):
 
     ids: Tensor
     gradient: Tensor
-    height: int
-    padding: int | None
-
-    def along(self, direction: Tensor) -> Tensor:
-        return (direction[self.ids].float() * self.gradient).sum((1, 2))
+    padding: int
 
     def sketch(self, block: Block) -> Tensor:
-        gradient = self.gradient[..., block.columns].float().mT
-        score = gradient.new_zeros(*gradient.shape[:2], self.height)
-        score.scatter_add_(2, self.ids[:, None].expand_as(gradient), gradient)
-        # Training sends no gradient to the padding row. A tied head can still move that row and
-        # so the policy, which is why `along` keeps it.
-        if self.padding is not None:
-            score[..., self.padding] = 0
-        return score[..., block.rows].flatten(1)
+        rows, gradient = block.rows, self.gradient[..., block.columns].float()
+        # Training sends no gradient to the padding row.
+        is_taken = (self.ids % rows.step == rows.start) & (self.ids != self.padding)
+        places = (self.ids // rows.step * is_taken)[..., None].expand_as(gradient)
+        score = gradient.new_zeros(len(gradient), *block.shape)
+        return score.scatter_add_(1, places, gradient * is_taken[..., None]).flatten(1)
 
 
 class Whole(NamedTuple):
@@ -55,21 +46,12 @@ class Whole(NamedTuple):
 
     score: Tensor
 
-    def along(self, direction: Tensor) -> Tensor:
-        return self.score @ direction.float().flatten()
-
     def sketch(self, block: Block) -> Tensor:
         return self.score
 
 
-Score = Outer | Lookup | Whole
 # Gives the scores of a layer's weight and bias. x and g have shape (rollouts, tokens, n).
 Rule = Callable[[nn.Module, Tensor, Tensor], Iterator[tuple[str, Score]]]
-
-
-def scoreable(parameters: Tensors) -> Tensors:
-    """No rule scores a parameter with more than two dimensions."""
-    return {name: p for name, p in parameters.items() if p.ndim <= 2}
 
 
 def rule_for(module: nn.Module) -> Rule | None:
@@ -101,23 +83,28 @@ def _transposed(module: nn.Module, x: Tensor, g: Tensor) -> Iterator[tuple[str, 
 def _embedding(module: nn.Module, x: Tensor, g: Tensor) -> Iterator[tuple[str, Score]]:
     assert isinstance(module, nn.Embedding)
     g = g * getattr(module, "embed_scale", 1)
-    yield "weight", Lookup(x.flatten(1).long(), g, module.num_embeddings, module.padding_idx)
+    padding = -1 if module.padding_idx is None else module.padding_idx
+    yield "weight", Lookup(x.flatten(1).long(), g, padding)
 
 
 def _norm(module: nn.Module, x: Tensor, g: Tensor) -> Iterator[tuple[str, Score]]:
     # Every norm is affine in its weight, whether it multiplies by w or by 1 + w.
     # A bare copy runs none of the module's hooks, such as those that gather its shards.
-    bare, outputs = object.__new__(type(module)), []
+    bare = object.__new__(type(module))
     vars(bare).update(vars(module))
-    for weight in (0.0, 1.0):
+
+    def normed(values: Tensor, weight: float) -> Tensor:
         vars(bare)["_parameters"] = {
             name: p
             if p is None
             else torch.full(p.shape, weight * (name == "weight"), device=x.device)
             for name, p in module._parameters.items()
         }
-        outputs.append(type(module).forward(bare, x.float()))
-    yield "weight", Whole(((outputs[1] - outputs[0]) * g).sum(1))
+        return type(module).forward(bare, values)
+
+    ramp = torch.arange(1.0, x.shape[-1] + 1, device=x.device)[None, None]
+    offset = (normed(ramp, 0.0) / normed(ramp, 1.0))[0, 0, -1]  # 0 or ½
+    yield "weight", Whole(normed(x.float(), 1.0).mul_(g).sum(1) * (1 - offset))
     yield from _bias(module, g)
 
 

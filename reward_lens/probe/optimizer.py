@@ -49,17 +49,17 @@ def rehearse(optimizer: Optimizer, parameters: Tensors, sketch: Sketch) -> Step:
     These optimisers treat each coordinate alone, so the copy repeats their arithmetic and its
     rounding. It never sees the real update, so the real update can disagree with it.
     """
-    names = {id(p): name for name, p in parameters.items() if name in sketch.blocks}
+    names = {id(p): name for name, p in parameters.items()}
     groups, copies, states = [], {}, {}
     for group in optimizer.param_groups:
         members = []
         for parameter in group["params"]:
             if parameter.grad is None or (name := names.get(id(parameter))) is None:
                 continue
-            small = copies[name] = sketch.select(name, parameter)
-            small.grad = sketch.select(name, parameter.grad)
+            small = copies[name] = _copy(sketch, name, parameter)
+            small.grad = _copy(sketch, name, parameter.grad)
             states[small] = {
-                key: sketch.select(name, value)
+                key: _copy(sketch, name, value)
                 if key != "step" and torch.is_tensor(value)
                 else copy.deepcopy(value)
                 for key, value in optimizer.state.get(parameter, {}).items()
@@ -71,23 +71,28 @@ def rehearse(optimizer: Optimizer, parameters: Tensors, sketch: Sketch) -> Step:
     before = {name: small.clone() for name, small in copies.items()}
     replica.step()
 
-    step = Step(*torch.zeros(3, sketch.size))
+    step = Step(*sketch.zeros(3))
     largest = learning_rate(optimizer)
     group_of = {small: group for group in replica.param_groups for small in group["params"]}
     for name, small in copies.items():
-        place, group = sketch.blocks[name].place, group_of[small]
+        group = group_of[small]
+        change, gradient, preconditioner = (sketch.slot(name, vector) for vector in step)
         assert small.grad is not None
-        step.change[place] = small.float() - before[name].float()
-        step.gradient[place] = small.grad
+        change[...] = small.float() - before[name].float()
+        gradient[...] = small.grad
         relative = float(group["lr"]) / largest if largest else 1.0
-        step.preconditioner[place] = relative * _preconditioner(group, replica.state[small])
+        preconditioner[...] = relative * _preconditioner(group, replica.state[small])
     return step
+
+
+def _copy(sketch: Sketch, name: str, tensor: Tensor) -> Tensor:
+    return sketch.held(name, tensor).clone(memory_format=torch.contiguous_format)
 
 
 def _preconditioner(group: dict[str, Any], state: dict[str, Tensor]) -> Tensor | float:
     if "exp_avg_sq" in state:
         second = state.get("max_exp_avg_sq", state["exp_avg_sq"]).float()
-        second = second / (1 - float(group["betas"][1]) ** float(state["step"]))
+        second = second / (1 - float(group["betas"][1]) ** state["step"].double())
     elif "square_avg" in state:
         second = state["square_avg"].float()
         if "grad_avg" in state:

@@ -53,6 +53,23 @@ def borrowed(model: nn.Module, parameters: Tensors) -> Iterator[None]:
             live.update(kept)
 
 
+def is_reentrant(module: nn.Module) -> bool:
+    """Such checkpointing builds its graph only in `backward`, and refuses `autograd.grad`."""
+    checkpoint = getattr(module, "_gradient_checkpointing_func", None)
+    return bool(getattr(checkpoint, "keywords", {}).get("use_reentrant"))
+
+
+@contextmanager
+def without_cached_casts() -> Iterator[None]:
+    """Autocast would keep a 16-bit copy of every weight, beside gradients that fill the memory."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
 def gradients(
     output: Tensor, parameters: Tensors, slope: Tensor | None = None, **options: Any
 ) -> dict[str, Tensor]:

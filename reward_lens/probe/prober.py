@@ -1,116 +1,144 @@
 """Measure, on a fresh batch, how a language model has moved since the last probe."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from reward_lens.probe import shards, weights
-from reward_lens.probe.layers import scoreable
-from reward_lens.probe.scores import Chunk, score
+from reward_lens.probe.sheet import Sheet
 from reward_lens.probe.sketch import Sketch
-from reward_lens.probe.span import KERNEL_ROWS, Span
+from reward_lens.probe.span import Span
+
+AddUp = Callable[[Tensor], Tensor]  # sums a tensor over the ranks, in place
 
 
-class FreshBatch(NamedTuple):
-    """This rank's share of the rollouts that were just sampled, and that no update has used."""
+class Mark(NamedTuple):
+    """This rank's sketched weights at a probe."""
 
-    ids: Sequence[int]
-    as_sampled: Sequence[Chunk]
-    as_trained: Sequence[Chunk] | None  # when the loss scores another distribution, as with top-k
+    step: int
+    sketch: Sketch
+    weights: Tensor
 
 
-class Scored(NamedTuple):
-    """What one rank found. Each tensor has a row for each of `ids`."""
+class Piece(NamedTuple):
+    """What one rank found, on the host."""
 
-    ids: Sequence[int]
-    delta: Tensor
-    log_ratio: Tensor
-    closing: Tensor | None  # the scores on the sketch of the span that ends here
-    opening: Tensor | None  # and of the span that begins here
-    distance: float
-    uncovered: float
+    ids: list[int]
+    facts: dict[str, Any]  # of the whole span
+    each: dict[str, np.ndarray]  # a value for each of `ids`
+    projected: dict[str, Tensor]  # this rank's part of the kernel and of each direction
+    column_ids: Tensor
 
 
 class Prober:
-    """Holds the weights of the last probe, and the span whose budget is being gathered."""
+    """Holds the sketched weights of the last probe, and the span that is being gathered.
 
-    def __init__(self, model: nn.Module, parameters: weights.Tensors) -> None:
-        self.model, self.parameters = model, parameters
+    Args:
+        size: Of each sketch.
+        reuses_whole: Whether a sketch of every coordinate may serve two spans at once.
+    """
+
+    def __init__(
+        self, parameters: weights.Tensors, size: int, rank: int, ranks: int, reuses_whole: bool
+    ) -> None:
+        self.parameters, self._size, self._ranks = parameters, size, ranks
+        self._reuses_whole = reuses_whole
+        self._copies = [n for n, p in parameters.items() if not shards.is_first_copy(p, rank)]
+        self.mark: Mark | None = None
         self.span: Span | None = None
-        self._closing: Span | None = None
-        self._step = 0
-        self._before: weights.Tensors = {}
-        self._now: weights.Tensors = {}
-        self._change: weights.Tensors = {}
 
-    def turn(self, step: int, rollouts: int, open_span: bool) -> None:
-        """Begin an update that samples a fresh batch. The open span ends at that batch."""
-        self._closing, self.span = self.span, None
-        if open_span:
-            self.span = Span(Sketch(scoreable(self.parameters), rollouts, step))
+    def begin(self, step: int, rollouts: int, opens: bool) -> Sheet:
+        """Begin an update that samples a fresh batch, and draw the sketch that will follow it."""
+        last, self._step = self.mark and self.mark.sketch, step
+        is_kept = last and last.share == 1 and self._reuses_whole
+        self.sketch = last if last and is_kept else Sketch(self.parameters, self._size, step)
+        return Sheet(rollouts, [sketch for sketch in (last, opens and self.sketch) if sketch])
 
-    def drop_spans(self) -> None:
-        self.span = self._closing = None
-        self._now = self._change = {}
+    @property
+    def can_rewind(self) -> bool:
+        """Whether all the last probe's weights are held. A span that was only ridden is short."""
+        is_ridden = self.span and not self.span.has_budget
+        return bool(self.mark and self.mark.sketch.share == 1 and not is_ridden)
 
-    def score(self, batch: FreshBatch) -> Scored:
-        model, parameters = self.model, self.parameters
-        shards.reshard(model)
-        self._now = weights.snapshot(parameters)
-        change = self._change = {name: self._now[name] - old for name, old in self._before.items()}
-        direction = shards.Whole(change, parameters) if change else None
-        spans = [span for span in (self._closing, None if batch.as_trained else self.span) if span]
-        scores = own = at_start = score(
-            model, parameters, batch.as_sampled, direction, [span.sketch for span in spans]
-        )
-        if self.span and batch.as_trained:
-            own = score(model, parameters, batch.as_trained, None, [self.span.sketch])
-        if change:
-            with weights.swapped(parameters, self._before, self._now):
-                at_start = score(model, parameters, batch.as_sampled, direction)
-        return Scored(
-            batch.ids,
-            scores.along,
-            # The trapezoid rule along the update. Subtracting log-probabilities is too noisy.
-            (scores.along + at_start.along) / 2,
-            scores.sketched[0] if self._closing else None,
-            own.sketched[-1] if self.span else None,
-            weights.norm(change.values()),
-            weights.norm(change[name] for name in change if name not in scores.covered),
-        )
+    def rewound(self) -> AbstractContextManager[None]:
+        assert self.mark
+        _, sketch, earlier = self.mark
+        return weights.swapped(self.parameters, {n: sketch.slot(n, earlier) for n in sketch.blocks})
 
-    def accept(self, step: int, group_size: int, pieces: Sequence[Any]) -> dict[str, Any] | None:
-        """Move on to these weights. Given every rank's `Scored`, also make the probe's row."""
-        start, closing, change = self._step, self._closing, self._change
-        self._step, self._before, self._closing, self._change = step, self._now, None, {}
-        if not pieces:
-            return None
-        ids, order = torch.tensor([i for piece in pieces for i in piece.ids]).sort()
+    def join_shards(self, vector: Tensor, sketch: Sketch, add_up: AddUp) -> Tensor:
+        """Fill in, in place, the coordinates that other ranks hold."""
+        if shards.are_sharded(self.parameters):
+            for name in self._copies:
+                vector[sketch.blocks[name].place] = 0
+            add_up(vector)
+        return vector
 
-        def joined(name: str) -> Tensor:
-            tensors = [getattr(piece, name) for piece in pieces]
-            return tensors[0] if len(pieces) == 1 else torch.cat(tensors)[order]
-
-        if self.span:
-            self.span.first_column, self.span.columns = int(ids[0]), joined("opening")
-        if not change:
-            return None
-        holders = pieces if shards.are_sharded(self.parameters) else pieces[:1]
-        distance = math.hypot(*(piece.distance for piece in holders))
-        uncovered = math.hypot(*(piece.uncovered for piece in holders))
-        row = {
+    def close(
+        self, sheet: Sheet, at_start: Sheet | None, kernel_ids: range, add_up: AddUp
+    ) -> Piece:
+        """The movement since the last probe, and the span's kernel on the rollouts `kernel_ids`."""
+        assert self.mark
+        (start, sketch, earlier), span = self.mark, self.span
+        change = self.join_shards(sketch.take(self.parameters) - earlier, sketch, add_up)
+        scores, weighted = sheet.scores(sketch), sketch.weight * change
+        squares = weighted * change
+        parts = [squares, *(squares[sketch.blocks[name].place] for name in sheet.uncovered(sketch))]
+        whole, *missed = torch.stack([part.sum() for part in parts]).tolist()
+        facts = {
             "start": start,
-            "step": step,
-            "first_row": int(ids[0]),
-            "distance": distance,
-            "uncovered_share": (uncovered / distance) ** 2 if distance else 0.0,
-            "log_ratio": joined("log_ratio").float().numpy(),
-            "delta": joined("delta").float().numpy(),
+            "step": self._step,
+            "distance": whole**0.5,
+            "uncovered_share": sum(missed) / whole if whole else 0.0,
+            "sketched_share": sketch.share,
         }
-        if closing:
-            rows = max(1, KERNEL_ROWS // group_size) * group_size
-            row |= closing.project(joined("closing")[:rows], change)
-        return row
+        delta = (scores @ weighted).cpu().numpy()
+        each = {"delta": delta, "chance": sheet.chance, "is_scored": sheet.is_scored}
+        if at_start:  # The trapezoid rule. Subtracting log-probabilities is too noisy.
+            each["log_ratio"] = (delta + (at_start.scores(sketch) @ weighted).cpu().numpy()) / 2
+        if not span:
+            return Piece(sheet.ids, facts, each, {}, torch.zeros(0))
+        places = [i - kernel_ids.start for i in sheet.ids if i in kernel_ids]
+        rows = own = scores[: len(places)]
+        if self._ranks > 1:
+            rows = sketch.zeros(len(kernel_ids))
+            rows[torch.tensor(places, dtype=torch.long)] = own
+            add_up(rows)
+        return Piece(sheet.ids, facts, each, span.project(rows, change), span.ids)
+
+    def open(self, sheet: Sheet, opens: bool, has_budget: bool) -> None:
+        """Take the weights that `accept` will move on to, and perhaps open a span there."""
+        sketch, self.span = self.sketch, None
+        self._next = Mark(self._step, sketch, sketch.take(self.parameters))
+        if opens:
+            stands_for = torch.from_numpy(sheet.is_scored / sheet.chance).float()
+            ids, columns = torch.tensor(sheet.ids), sheet.scores(sketch)
+            self.span = Span(sketch, ids, columns, stands_for, has_budget, self._ranks)
+
+    def accept(self) -> None:
+        """Once the probe is known to have succeeded on every rank."""
+        self.mark = self._next
+
+
+def joined(pieces: Sequence[Piece]) -> dict[str, Any]:
+    """A row of the probes table, from every rank's piece."""
+    ids = np.concatenate([piece.ids for piece in pieces])
+    row = pieces[0].facts | {
+        "first_row": int(ids.min()),
+        "uncovered_share": max(piece.facts["uncovered_share"] for piece in pieces),
+    }
+    for name in pieces[0].each:
+        values = np.concatenate([piece.each[name] for piece in pieces])[ids.argsort()]
+        row[name] = values if values.dtype == bool else values.astype(np.float32)
+    if pieces[0].projected:
+        columns, order = torch.cat([piece.column_ids for piece in pieces]).sort()
+        kernel = torch.cat([piece.projected.pop("kernel") for piece in pieces], 1)[:, order]
+        row |= {"first_column": int(columns[0]), "columns": len(columns)}
+        row["kernel"] = kernel.flatten().numpy()
+        for piece in pieces:
+            for name, values in piece.projected.items():
+                row[name] = row.get(name, 0) + values.numpy()
+    return row

@@ -1,30 +1,43 @@
-"""The hooked backward pass: every rollout's score s_a = ∇θ log π(y_a), with no weight gradients."""
+"""Read every rollout's score s_a = ∇θ log π(y_a) off a backward pass, ours or the trainer's."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from reward_lens.probe import passes, shards
-from reward_lens.probe.layers import Rule, rule_for
+from reward_lens.probe.layers import Rule, Score, rule_for
 from reward_lens.probe.sketch import Sketch
 from reward_lens.probe.weights import Tensors
 
-
-class Chunk(NamedTuple):
-    """Some rollouts, and a forward pass that gives their logits and ∂ Σ log π / ∂ logits."""
-
-    rows: slice
-    forward: Callable[[], tuple[Tensor, Tensor]]
+Guard = Callable[[], AbstractContextManager[Any]]
 
 
-class Scores(NamedTuple):
-    along: Tensor  # s_a · direction, shape (rollouts,)
-    sketched: list[Tensor]  # for each sketch, shape (rollouts, coordinates)
-    covered: set[str]  # the parameters whose scores these hold
+class Tally:
+    """Each rollout's part in a pass's gradient, on each sketch, summed as the layers are visited.
+
+    Attributes:
+        hidden: The last hidden states of its forward pass.
+        guard: Keeps a fault of ours out of the trainer's pass.
+    """
+
+    hidden: Tensor
+
+    def __init__(
+        self, rollouts: int, sketches: Iterable[Sketch], guard: Guard = nullcontext
+    ) -> None:
+        self.rollouts, self.guard = rollouts, guard
+        self.matrices = {sketch: sketch.zeros(rollouts) for sketch in sketches}
+        self.heard: set[str] = set()
+        self.missed: set[str] = set()
+
+    def add(self, name: str, score: Score) -> None:
+        self.heard.add(name)
+        for sketch, matrix in self.matrices.items():
+            block = sketch.blocks[name]
+            matrix[:, block.place] += score.sketch(block).to(matrix.device)
 
 
 class Layer(NamedTuple):
@@ -33,92 +46,135 @@ class Layer(NamedTuple):
     names: dict[str, str]  # of its trainable attributes
 
 
-def score(
-    model: nn.Module,
-    parameters: Tensors,
-    chunks: Sequence[Chunk],
-    direction: Tensors | shards.Whole | None = None,
-    sketches: Sequence[Sketch] = (),
-) -> Scores:
-    """Score the rollouts in `chunks`, with dropout off, leaving the model as it was."""
-    rollouts = chunks[-1].rows.stop
-    scores = Scores(
-        torch.zeros(rollouts, dtype=torch.float64),
-        [torch.zeros(rollouts, sketch.size) for sketch in sketches],
-        set(),
-    )
-    layers = _layers(model, parameters)
-    missed: set[str] = set()
-    # Asking only for this scalar's gradient visits every layer's output and no weight.
-    anchor = torch.zeros((), requires_grad=True)
+class _Keep(torch.autograd.Function):
+    """Saves tensors as a layer saves its own, in a node that is no part of the model's graph.
 
-    def collect(layer: Layer, rows: slice, x: Tensor, g: Tensor) -> None:
-        count = rows.stop - rows.start
-        g = g.reshape(count, -1, g.shape[-1])
-        for attribute, part in layer.rule(layer.module, x.reshape(count, g.shape[1], -1), g):
-            if (name := layer.names.get(attribute)) is None:
-                continue
-            scores.covered.add(name)
-            if direction:
-                scores.along[rows] += part.along(direction[name].to(g.device)).cpu()
-            for sketch, matrix in zip(sketches, scores.sketched, strict=True):
-                block = sketch.blocks[name]
-                matrix[rows, block.place] += part.sketch(block).cpu()
+    Activation checkpointing therefore drops them, and brings them back when they are asked for.
+    """
 
-    def attach(layer: Layer, rows: slice, _: nn.Module, args: Any, output: Any) -> Any:
-        # A layer that sees the rollouts mixed together, as an expert does, cannot tell them apart.
-        if not (args and isinstance(output, Tensor) and len(output) == rows.stop - rows.start):
-            missed.update(layer.names.values())
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return anchor.clone()
+
+
+class Listener:
+    """Hooks on a language model's layers. They change neither its graph nor its gradients.
+
+    They must be on from a forward pass to the end of its backward pass, since checkpointing
+    runs the layers again and expects as many tensors to be saved.
+    """
+
+    def __init__(self, model: Any, parameters: Tensors) -> None:
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        head = set(model.get_output_embeddings().modules())
+        self.layers = []
+        for module in model.modules():
+            own = {key: names[id(p)] for key, p in module._parameters.items() if id(p) in names}
+            if own and module not in head and (rule := rule_for(module)):
+                self.layers.append(Layer(module, rule, own))
+        bare = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._backbone = bare.base_model
+        self._embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding)]
+        self._leaf = torch.zeros((), requires_grad=True)
+        self._hooks = ExitStack()
+        self._tally: Tally | None = None
+        self._kept: dict[nn.Module, Tensor] = {}
+        self._hidden: list[Tensor] = []
+        self._embedded: Tensor | None = None
+        self._anchor: Tensor | None = None
+
+    def attach(self) -> None:
+        self.detach()
+        on = self._hooks.enter_context
+        for module in self._embeddings:
+            on(module.register_forward_hook(self._tie))
+        for layer in self.layers:
+            on(layer.module.register_forward_pre_hook(self._keep))
+            on(layer.module.register_forward_hook(partial(self._listen, layer)))
+        on(self._backbone.register_forward_hook(self._keep_hidden))
+
+    def detach(self) -> None:
+        self._hooks.close()
+
+    @contextmanager
+    def following(self, tally: Tally) -> Iterator[list[Tensor]]:
+        """The backward pass of the forward pass in this block will add to `tally`.
+
+        The list receives the last hidden states. Their graph holds the tally, so it cannot.
+        """
+        self._tally = tally
+        try:
+            yield self._hidden
+        finally:
+            self._hidden = []
+            self._tally = self._embedded = None
+            self._kept.clear()
+
+    @contextmanager
+    def alone(self, device: torch.device) -> Iterator[None]:
+        """For passes of our own, which end in `backward`."""
+        self._anchor = torch.zeros((), device=device, requires_grad=True)
+        try:
+            self.attach()
+            yield
+        finally:
+            self._anchor = None
+            self.detach()
+
+    def backward(self, outputs: Sequence[Tensor], slopes: Sequence[Tensor]) -> None:
+        """Asking only for the anchor's gradient visits every layer's output and no weight."""
+        assert self._anchor is not None
+        if all(output.requires_grad for output in outputs):
+            torch.autograd.grad(outputs, self._anchor, slopes, allow_unused=True)
+
+    def _anchored(self, output: Tensor) -> Tensor:
+        return output if self._anchor is None else output + self._anchor.to(output.device)
+
+    def _tie(self, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+        # Checkpointing makes a frozen embedding's output need a gradient, with no anchor behind it.
+        return self._anchored(output) if output.requires_grad else output
+
+    def _keep(self, module: nn.Module, args: Any) -> None:
+        if torch.is_grad_enabled() and args and isinstance(args[0], Tensor):
+            kept = _Keep.apply(self._leaf, args[0].detach())
+            if self._tally:
+                self._kept[module] = kept
+
+    def _keep_hidden(self, _: nn.Module, __: Any, output: Any) -> None:
+        if self._tally:
+            self._tally.hidden = output[0].detach()
+            self._hidden.append(output[0])
+
+    def _listen(self, layer: Layer, module: nn.Module, args: Any, output: Any) -> Any:
+        tally, kept = self._tally, self._kept.pop(module, None)
+        is_plain = args and isinstance(args[0], Tensor) and isinstance(output, Tensor)
+        if not is_plain or not output.requires_grad:
             return None
-        if not args[0].requires_grad:
-            output = output + anchor.to(output.device)
-        output.register_hook(partial(collect, layer, rows, args[0].detach()))
+        is_embedding = isinstance(module, nn.Embedding)
+        if not (args[0].requires_grad or is_embedding):
+            output = self._anchored(output)
+        if tally and kept is not None:
+            heard = output
+            if is_embedding:
+                # Positions that all rollouts share are added to their tokens' embeddings.
+                is_shared = self._embedded is not None and len(output) < tally.rollouts
+                heard = self._embedded = self._embedded if is_shared else output
+            heard.register_hook(partial(_collect, tally, layer, [kept]))
         return output
 
-    def tie(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        # Checkpointing makes a frozen embedding's output need a gradient, with no anchor behind it.
-        return output + anchor.to(output.device) if output.requires_grad else output
 
-    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    passing = shards.passing(model) if shards.are_sharded(parameters) else _keeping_casts()
-    with passes.borrowed(model, parameters), torch.enable_grad(), passing:
-        _evaluate(model)
-        for rows, forward in chunks:
-            with ExitStack() as hooks:
-                for layer in layers:
-                    hook = partial(attach, layer, rows)
-                    hooks.enter_context(layer.module.register_forward_hook(hook))
-                for module in embeddings:
-                    hooks.enter_context(module.register_forward_hook(tie))
-                logits, gradient = forward()
-            if layers:
-                torch.autograd.grad(logits, anchor, gradient, allow_unused=True)
-    return scores._replace(covered=scores.covered - missed)
-
-
-def _layers(model: nn.Module, parameters: Tensors) -> list[Layer]:
-    names = {id(parameter): name for name, parameter in parameters.items()}
-    layers = []
-    for module in model.modules():
-        own = {key: names[id(p)] for key, p in module._parameters.items() if id(p) in names}
-        if own and (rule := rule_for(module)):
-            layers.append(Layer(module, rule, own))
-    return layers
-
-
-@contextmanager
-def _keeping_casts() -> Iterator[None]:
-    """Let autocast convert each weight once for all the chunks."""
-    torch.autocast_increment_nesting()
-    try:
-        yield
-    finally:
-        torch.autocast_decrement_nesting()
-        torch.clear_autocast_cache()
-
-
-def _evaluate(model: nn.Module) -> None:
-    for module in model.modules():
-        # In eval mode bitsandbytes repacks a quantised weight in place, and for good.
-        if not any(hasattr(p, "quant_state") for p in module.parameters(recurse=False)):
-            module.training = False
+def _collect(tally: Tally, layer: Layer, kept: list[Any], g: Tensor | None) -> None:
+    with tally.guard(), torch.no_grad():
+        if g is None or not kept:
+            return
+        (x,) = kept.pop().grad_fn.saved_tensors
+        count, tokens = tally.hidden.shape[:2]
+        # A layer that sees the rollouts mixed together cannot tell them apart.
+        if len(g) != (count if g.ndim > 2 else count * tokens):
+            tally.missed.update(layer.names.values())
+            return
+        x, g = x.expand(len(g), *x.shape[1:]), g.reshape(count, -1, g.shape[-1])
+        for attribute, score in layer.rule(layer.module, x.reshape(count, g.shape[1], -1), g):
+            if name := layer.names.get(attribute):
+                tally.add(name, score)

@@ -40,20 +40,26 @@ def passing(model: nn.Module) -> Iterator[None]:
         reshard(model)
 
 
-class Whole:
-    """Gathers one tensor at a time from its shards, so no rank ever holds them all."""
+def extent(tensor: Any) -> list[range]:
+    """Along each dimension, the part of a tensor that this rank holds."""
+    if not hasattr(tensor, "to_local"):
+        return [range(length) for length in tensor.shape]
+    (chunk,) = tensor.__create_chunk_list__()
+    return [range(a, a + n) for a, n in zip(chunk.offsets, chunk.sizes, strict=True)]
 
-    def __init__(self, shards: Mapping[str, Tensor], parameters: Mapping[str, Tensor]) -> None:
-        self._shards, self._parameters = shards, parameters
 
-    def __getitem__(self, name: str) -> Tensor:
-        like: Any = self._parameters[name]
-        if not hasattr(like, "to_local"):
-            return self._shards[name]
-        from torch.distributed.tensor import DTensor
+def is_first_copy(tensor: Any, rank: int) -> bool:
+    """Whether this rank is the first of those that hold the same part of a tensor."""
+    if not hasattr(tensor, "to_local"):
+        return rank == 0
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
+    return not any(place for placement, place in places if placement.is_replicate())
 
-        layout = {"shape": like.shape, "stride": like.stride()}
-        shard = self._shards[name].to(like.device)
-        # Memory that is short must run out here, and not inside the gather with others waiting.
-        shard.new_empty(like.numel() + like.device_mesh.size() * like.stride(0))
-        return DTensor.from_local(shard, like.device_mesh, like.placements, **layout).full_tensor()
+
+def whole(tensor: Any) -> Tensor:
+    tensor = tensor.detach()
+    if not hasattr(tensor, "to_local"):
+        return tensor
+    # Memory that is short must run out here, and not inside the gather with others waiting.
+    local(tensor).new_empty(tensor.numel() + tensor.device_mesh.size() * tensor.stride(0))
+    return tensor.full_tensor()

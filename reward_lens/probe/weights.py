@@ -65,8 +65,9 @@ def norm(tensors: Iterable[Tensor]) -> float:
 
 
 @contextmanager
-def swapped(parameters: Tensors, temporary: Tensors, current: Tensors) -> Iterator[None]:
-    """Hold `temporary` in the parameters, then put back `current`, their snapshot."""
+def swapped(parameters: Tensors, temporary: Tensors) -> Iterator[None]:
+    """Hold `temporary` in this rank's part of the parameters, which must be few."""
+    current = {name: local(parameter).clone() for name, parameter in parameters.items()}
     try:
         _load(parameters, temporary)
         yield

@@ -12,6 +12,7 @@ from reward_lens.probe import weights
 from reward_lens.probe.shards import local
 
 PACKED_BYTES = 2**22
+COMPARED_BYTES = 2**28
 
 
 class Cores:
@@ -20,33 +21,38 @@ class Cores:
     def __init__(self, parameters: weights.Tensors, stride: int, last: int | None = None) -> None:
         self.parameters, self.stride, self.last = parameters, stride, last
         self._before: Any = None
+        self._one_in = math.ceil(weights.size(parameters) / COMPARED_BYTES) | 1
 
     def before_update(self, step: int) -> dict[str, Any]:
         """With `after_update`, the columns of the updates table that a digested update has."""
         self._before = None
         if not self._is_due(step):
             return {}
-        self._before = weights.snapshot(self.parameters)
+        self._before = self._sample()
         return {
             "gradient_digest": weights.digest(self._gradients()),
-            "weights_before": weights.digest(self._before),
+            "weights_before": weights.digest(self.parameters),
         }
 
     def after_update(self) -> dict[str, Any]:
         before, self._before = self._before, None
         if before is None:
             return {}
-        after = {name: local(p).cpu() for name, p in self.parameters.items()}
-        changes = [before[name].sub_(after[name]) for name in after]
+        changes = [old.sub_(new) for old, new in zip(before, self._sample(), strict=True)]
         changed = sum(int(change.count_nonzero()) for change in changes)
         return {
-            "weights_after": weights.digest(after),
-            "update_norm": weights.norm(changes),
+            "weights_after": weights.digest(self.parameters),
+            "update_norm": weights.norm(changes) * math.sqrt(self._one_in),
             "changed_share": changed / sum(change.numel() for change in changes),
         }
 
     def gradient_norm(self) -> float:
         return weights.norm(gradient.to_dense() for gradient in self._gradients().values())
+
+    def _sample(self) -> list[Tensor]:
+        """A copy of the weights in host memory: of every one, unless they are very many."""
+        flat = (local(parameter).flatten() for parameter in self.parameters.values())
+        return [values[:: self._one_in].to("cpu", copy=True) for values in flat]
 
     def _is_due(self, step: int) -> bool:
         return bool(self.stride) and (step % self.stride == 0 or step in (1, self.last))

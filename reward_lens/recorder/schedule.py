@@ -1,14 +1,21 @@
 """Which updates are probed and digested. Both depend on the configuration alone."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from reward_lens.errors import InputError
+from reward_lens.wording.notes import Coded, coded
 
 Every = int | Literal["auto"]
+Spans = set[int] | range
 
+ALLOWANCE = 0.04  # of training's time, which leaves the rest of 5% for recording and digests
+FOR_BUDGETS = 0.25  # of the allowance
+FOR_RIDES = 0.8  # of what the budgets leave, at most
+LEAST_RESCUED = 0.25  # of a batch on which closure is tested
+SPANS_PER_BUDGET = 8  # for a tiny model
 FEWEST_PROBES = 10
 BATCHES_PER_PROBE = 48
 SHORT_RUN, ADJOINING = 256, 3
@@ -22,8 +29,80 @@ def check_every(name: str, every: object) -> None:
         raise InputError(f'{name} is {every!r}. Use "auto", 0 for never, or a stride such as 1.')
 
 
-def probed_spans(every: Every, batches: int) -> set[int] | range:
-    """The fresh batches that open a probed span. A span ends at the next fresh batch."""
+class Costs(NamedTuple):
+    """What a language model's batch costs, in forward passes over it.
+
+    Attributes:
+        batch: Sampling it and training on it.
+        scoring: Scoring it in a pass of our own.
+        ride: Scoring it in the trainer's pass, or None if that cannot be done.
+        budget: Replaying each part of its loss.
+        is_tiny: Whether all of these take only milliseconds.
+    """
+
+    batch: float
+    scoring: float
+    ride: float | None
+    budget: float
+    has_loss_terms: bool
+    is_tiny: bool
+
+
+class Plan(NamedTuple):
+    """Which of a run's fresh batches open a span. A span ends at the next fresh batch.
+
+    Attributes:
+        budgeted: Those of the `spans` in which each part of the loss is measured.
+        rescued: The share of a batch that a probe may score in passes of its own.
+    """
+
+    batches: int
+    spans: Spans
+    budgeted: Spans
+    rescued: float = 1.0
+    note: Coded | None = None
+
+    def is_due(self, batch: int) -> bool:
+        return batch in self.spans or batch - 1 in self.spans or batch == self.batches - 1
+
+
+def plan_probes(every: Every, batches: int, costs: Costs, has_budget: bool = True) -> Plan:
+    """By default, as many probes as fit in ALLOWANCE of the run."""
+    spans = max(batches - 1, 0)
+    if every != "auto":
+        plan = Plan(batches, range(0, spans, every), range(0, spans, every))
+    elif costs.is_tiny:
+        count = spans if costs.has_loss_terms else max(FEWEST_PROBES, spans // SPANS_PER_BUDGET)
+        plan = Plan(batches, range(spans), _spread(min(count, spans), spans))
+    else:
+        plan = _affordable(batches, costs._replace(budget=costs.budget * has_budget))
+    return plan if has_budget else plan._replace(budgeted=range(0))
+
+
+def _affordable(batches: int, costs: Costs) -> Plan:
+    spans, allowance = max(batches - 1, 0), ALLOWANCE * costs.batch * batches
+    if costs.ride is None:
+        count = int(allowance / (costs.budget + 2 * costs.scoring))
+        probed = budgeted = _spread(min(spans, max(FEWEST_COSTLY_PROBES, count)), spans)
+        rescued = 1.0
+    else:
+        each = costs.budget + LEAST_RESCUED * costs.scoring
+        count = int(allowance * FOR_BUDGETS / each)
+        budgeted = _spread(min(spans, max(FEWEST_COSTLY_PROBES, count)), spans)
+        # A short run cannot afford even its budgets, and is not denied the cheap probes for that.
+        left = max(allowance - len(budgeted) * each, allowance * FOR_BUDGETS)
+        rides = min(left * FOR_RIDES, spans * costs.ride)
+        # A span that stands alone takes a ride at each end.
+        count = spans if rides == spans * costs.ride else int(rides / costs.ride / 2)
+        probed = _spread(count, spans) | budgeted
+        rescued = min(1.0, (left - rides) / costs.scoring / max(min(2 * len(probed), spans), 1))
+    is_thinned = len(probed) < spans
+    note = coded("thinned", count=len(probed), spans=spans) if is_thinned else None
+    return Plan(batches, probed, budgeted, rescued, note)
+
+
+def probed_spans(every: Every, batches: int) -> Spans:
+    """For a control policy: the fresh batches that open a probed span."""
     spans = batches - 1
     if every == "auto":
         count = math.ceil(spans / BATCHES_PER_PROBE)

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -41,19 +41,13 @@ class Ranks:
             distributed.all_gather_object(values, value, self._group)
         return values
 
-    def collect[T](self, value: T) -> list[T]:
-        """Every rank's value on the first rank, and nothing on the others."""
-        values = [value] * self.count * self.is_main
-        if self._group:
-            distributed.gather_object(value, values or None, 0, self._group)
-        return values
-
     @contextmanager
-    def lockstep(self, has_collectives: bool) -> Iterator[None]:
+    def lockstep(self, has_collectives: bool) -> Iterator[Callable[[Tensor], Tensor]]:
         """For work with collectives of its own, such as a sharded model's passes.
 
         The ranks check on each other before every one. A rank that fails says so at the next check
-        and raises its error. The others leave the block there, so none waits for it.
+        and raises its error. The others leave the block there, so none waits for it. The block
+        is given a function that sums a tensor over the ranks, in place and on its device.
         """
         failures = torch.tensor(0)
 
@@ -63,9 +57,15 @@ class Ranks:
             if failures and not has_failed:
                 raise _OtherRankError
 
+        def add_up(tensor: Tensor) -> Tensor:
+            if self._group:
+                check()
+                distributed.all_reduce(tensor)
+            return tensor
+
         try:
             with _BeforeCollectives(check) if has_collectives else nullcontext():
-                yield
+                yield add_up
             check()
         except _OtherRankError:
             pass

@@ -72,7 +72,7 @@ class Probing:
             uniform = torch.full(ids.shape, 1 / len(ids))
             step = optimizer.rehearse(self.model.policy.optimizer, self._parameters, span.sketch)
             clip = row["clipped_grad_norm"] / row["grad_norm"] if row["grad_norm"] else 1.0
-            uses = (ids + span.first_column, uniform, self._advantages[ids])
+            uses = (span.ids[ids], uniform, self._advantages[ids])
             span.add_update(step, row["learning_rate"], clip, *uses)
             row |= {"rollout_ids": uses[0].tolist(), "loss_weights": uniform.tolist()}
 

@@ -1,14 +1,16 @@
 """Watch a TRL trainer through wrappers on its methods, and write what passes to the record."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from reward_lens.probe import optimizer, shards, weights
+from reward_lens.probe import optimizer, prober, shards, weights
 from reward_lens.record import Record
 from reward_lens.record.schema import SAMPLER_COLUMNS
 from reward_lens.record.settings import Settings
@@ -60,7 +62,7 @@ class TrlTap:
             (trainer, "_get_per_token_logps_and_entropies", self._log_probabilities),
             (trainer, "_save_checkpoint", self._save_checkpoint),
             (trainer, "_run_epoch", self._run_epoch),
-            (trainer.accelerator, "backward", self._backward),
+            (trainer, "training_step", self._training_step),
             (trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm),
         ):
             self._patches.around(owner, name, wrapper)
@@ -143,16 +145,19 @@ class TrlTap:
         if not self._watching:
             return original(*args, **kwargs)
         seen = self._generation = Generation()
+        self.probing.listen(False)
         try:
             output = original(*args, **kwargs)
         finally:
             self._generation = None
+        self.probing.listen(True)
         ranks, columns, self._sampled_at = self.team.ranks, None, self._step
         with self._recording():
             count, device = len(seen.token_ids), output["advantages"].device
             first, self._next_row = self._next_row, self._next_row + count * ranks.count
             seen.first_row, seen.has_images = first + count * ranks.index, "images" in output
             output[ROW_IDS] = torch.arange(seen.first_row, seen.first_row + count, device=device)
+            seen.candidates = output.get("sampling_mask")
             self.probing.add_generation(seen)
             if settings.is_rloo(self.trainer):
                 self._sampled_kl = (self.trainer._metrics["train"].get("kl") or [None])[-1]
@@ -170,15 +175,14 @@ class TrlTap:
 
     def _log_probabilities(self, original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
         loss = self._loss if self._loss and not self._loss.outputs else None
-        if loss and self.probing.prober.span:
-            with self.team.guard("probe"):
-                # On the bare model, since DDP would wait for the other ranks.
-                forward = partial(original, self.trainer.model, *args, **kwargs)
-                loss.before_forward(forward, self.parameters)
-        outputs = original(model, *args, **kwargs)
+        # A replay runs on the bare model, since DDP would wait for the other ranks.
+        again = partial(original, self.trainer.model, *args, **kwargs)
+        is_the_losses = loss and kwargs.get("compute_entropy")
+        with self.probing.following(loss, again) if loss and is_the_losses else nullcontext():
+            outputs = original(model, *args, **kwargs)
         if self._generation:
             self._generation.log_probabilities.append(outputs[0])
-        elif loss and outputs[1] is not None:
+        elif loss and is_the_losses:
             loss.outputs = outputs
         return outputs
 
@@ -202,12 +206,12 @@ class TrlTap:
         if loss:
             with self._recording():
                 self._uses.append(loss.use(self._step - self._sampled_at, self._sampled_kl))
-            self.probing.add_micro_batch(loss)
+            self.probing.add_loss(value)
         return value
 
-    def _backward(self, original: Method, loss: torch.Tensor, **kwargs: Any) -> None:
-        with self.probing.splitting(loss):
-            original(loss, **kwargs)
+    def _training_step(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        with self.probing.listening() if self.team.is_recording else nullcontext():
+            return original(*args, **kwargs)
 
     def _clip_grad_norm(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         norm = original(*args, **kwargs)
@@ -217,24 +221,35 @@ class TrlTap:
     def on_pre_optimizer_step(self) -> None:
         if not self.team.is_recording:
             return
-        own, self._uses, self._update = self._uses, [], {}
+        own, self._uses, self._update, needs = self._uses, [], {}, None
         with self.team.guard("probe"):
-            self.probing.prepare()
-        shared, failed = self.team.meet(own)
+            needs = self.probing.prepare()
+        shared, failed = self.team.meet((own, needs))
         if not self.team.is_recording:
             return
-        row = self.probing.probe(self._step, "probe" in failed)
+        uses, needed = zip(*shared, strict=True)
+        pieces = self._probe(own, needed, "probe" in failed)
         if session := self.team.writer:
             with self._recording():
-                if row:
-                    session.add_rows("probes", row)
-                use = Use.joined([use for uses in shared for use in uses], len(shared))
+                if pieces:
+                    session.add_rows("probes", prober.joined(pieces))
+                use = Use.joined(list(chain(*uses)), len(uses))
                 self._update = self._describe_update(use)
                 self._measured = {"entropy": use.entropy, "kl": use.kl}
-                self.probing.add_update(self._update["learning_rate"], self._clip, use)
         self._core = {}
         with self.team.guard("digest"):
             self._core = self.cores.before_update(self._step + 1)
+
+    def _probe(self, own: list[Use], needs: Sequence[Any], has_failed: bool) -> list[Any]:
+        """Every rank's piece of the probe's row, if a span ends at this update."""
+        piece, pieces = None, []
+        if self.probing.is_busy and not has_failed:
+            with self.team.guard("probe"):
+                piece = self.probing.probe(needs, Use.joined(own, len(needs)), self._clip)
+            pieces, failed = self.team.meet(piece)
+            has_failed = "probe" in failed
+        self.probing.end_update(has_failed)
+        return [] if has_failed or not piece else pieces
 
     @property
     def _clip(self) -> float:

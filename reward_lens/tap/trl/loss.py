@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,8 @@ from reward_lens.tap.trl.settings import is_rloo
 
 # Added to the trainer's batch, this tensor follows its rows through shuffling and splitting.
 ROW_IDS = "audit_row_ids"
-_NO_REGULARISERS = {"beta": 0.0, "_entropy_bonus_enabled": False}
+_NO_REGULARISERS = {"beta": 0.0, "_entropy_bonus_enabled": False, "aux_loss_enabled": False}
+LOG_PROBABILITY, ENTROPY, ROUTER = range(3)  # the model's outputs, as the loss receives them
 _NO_CLIPPING = {
     "epsilon_low": math.inf,
     "epsilon_high": math.inf,
@@ -62,11 +64,16 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 class Part(NamedTuple):
-    """A part of the loss, as its slope in the log-probabilities (0) or the entropies (1)."""
+    """A part of the loss, as its slope in one of the model's outputs."""
 
     name: str
     output: int
     slope: Tensor
+
+
+def _difference(first: Tensor, second: Tensor) -> Tensor:
+    """Less their rounding, which would cost a pass for nothing."""
+    return (first - second).masked_fill(torch.isclose(first, second, rtol=1e-6, atol=0), 0)
 
 
 def _same(value: Any, **_: Any) -> Any:
@@ -81,7 +88,7 @@ class LossParts:
     """
 
     def __init__(self, trainer: Any, inputs: dict[str, Any]) -> None:
-        self.inputs = inputs
+        self.inputs, self.temperature = inputs, trainer.temperature
         self._is_sampled_apart = trainer.use_vllm and "sampling_per_token_logps" in inputs
         self._loss = next(
             vars(kind)["_compute_loss"]
@@ -99,12 +106,13 @@ class LossParts:
             trainer,
             entropy_coef=self.entropy_coef,
             use_adaptive_entropy=False,
-            aux_loss_enabled=False,
-            accelerator=Overlay(trainer.accelerator, gather=_same, reduce=_same),
+            accelerator=Overlay(
+                trainer.accelerator, gather=_same, gather_for_metrics=_same, reduce=_same
+            ),
             _metrics=defaultdict(lambda: defaultdict(list)),
         )
         self.entropy_mask: Tensor | None = None  # the trainer's own, which took a collective
-        self.outputs: tuple[Tensor, ...] = ()  # the trainer's own log-probabilities and entropies
+        self.outputs: tuple[Any, ...] = ()  # the trainer's own
 
     def before_forward(self, forward: Callable[[], Any], parameters: Tensors) -> None:
         """Keep what it takes to repeat the forward pass that the trainer is about to run."""
@@ -116,13 +124,12 @@ class LossParts:
 
     def use(self, staleness: int, sampled_kl: float | None) -> Use:
         """`sampled_kl` is RLOO's, which it measures as it samples and not in its loss."""
-        columns = self.inputs[ROW_IDS], self._rollout_weights(), self.inputs["advantages"]
-        ids, weights, advantages = (column.tolist() for column in columns)
+        weights, advantages = self._rollout_weights().tolist(), self.inputs["advantages"].tolist()
         entropy, kl = self._logged("entropy"), self._logged("kl")
         if entropy == 0:  # TRL's mean over no tokens, when every completion is masked
             entropy = kl = sampled_kl = None
         return Use(
-            ids,
+            self.ids,
             weights,
             advantages,
             staleness,
@@ -133,7 +140,21 @@ class LossParts:
             sampler=self._sampler_columns(),
         )
 
-    @property
+    @cached_property
+    def ids(self) -> list[int]:
+        return self.inputs[ROW_IDS].tolist()
+
+    @cached_property
+    def has_tokens(self) -> np.ndarray:
+        return self.mask.any(1).cpu().numpy()
+
+    @cached_property
+    def scale(self) -> float:
+        """The trainer's, without which float16 gradients would underflow."""
+        scaler = self._trainer.accelerator.scaler
+        return scaler.get_scale() if scaler else 1.0
+
+    @cached_property
     def mask(self) -> Tensor:
         """The tokens that the loss may weight."""
         return self.inputs["completion_mask"] * self.inputs.get("tool_mask", 1)
@@ -172,20 +193,20 @@ class LossParts:
         return -by_token.sum(1) / by_token.count_nonzero(1).clamp(min=1)
 
     def parts(self) -> list[Part]:
-        """Those that are active in this micro-batch."""
+        """The plain policy gradient comes first. Any may be zero in this micro-batch."""
         advantages = self.inputs["advantages"]
         plain = self._plain(advantages)
         unclipped = self._unclipped({})
-        policy, _ = self._slopes({}, **_NO_REGULARISERS)
-        kl, entropy = self._slopes({"advantages": torch.zeros_like(advantages)})
-        parts = [
-            Part("plain", 0, plain),
-            Part("stale", 0, unclipped - plain),
-            Part("clip", 0, policy - unclipped),
-            Part("kl", 0, kl),
-            Part("entropy", 1, entropy),
+        policy, *_ = self._slopes({}, **_NO_REGULARISERS)
+        kl, entropy, *router = self._slopes({"advantages": torch.zeros_like(advantages)})
+        return [
+            Part("plain", LOG_PROBABILITY, plain),
+            Part("stale", LOG_PROBABILITY, _difference(unclipped, plain)),
+            Part("clip", LOG_PROBABILITY, _difference(policy, unclipped)),
+            Part("kl", LOG_PROBABILITY, kl),
+            Part("entropy", ENTROPY, entropy),
+            *(Part("router", ROUTER, slope) for slope in router),
         ]
-        return [part for part in parts if part.slope.any()]
 
     def _plain(self, advantages: Tensor) -> Tensor:
         inputs: dict[str, Any] = {"advantages": advantages, "old_per_token_logps": None}
@@ -198,8 +219,8 @@ class LossParts:
         return self._slopes(inputs, args=args, **_NO_REGULARISERS, **_NO_CLIPPING, **changes)[0]
 
     def _slopes(self, inputs: dict[str, Any], **changes: Any) -> tuple[Tensor, ...]:
-        leaves = [output.detach().requires_grad_() for output in self.outputs[:2]]
-        outputs = (*leaves, *self.outputs[2:])
+        outputs = [out if out is None else out.detach().requires_grad_() for out in self.outputs]
+        leaves = [output for output in outputs if output is not None]
         trainer = Overlay(
             self._trainer,
             _get_per_token_logps_and_entropies=lambda *_, **__: outputs,

@@ -25,6 +25,7 @@ class Generation:
     token_ids: list[list[int]] = field(default_factory=list)
     rewards: Any = None
     log_probabilities: list[Any] = field(default_factory=list)
+    candidates: Any = None  # vLLM's, for each token
     has_images: bool = False
     first_row: int = 0
 
@@ -32,7 +33,8 @@ class Generation:
         if self.has_images:
             raise ValueError("prompts with images cannot be probed")
         masks: list[Any] = self.model_masks or [None] * len(self.token_ids)
-        return list(map(Completion, self.prompt_ids, self.token_ids, masks, strict=True))
+        kept = [None] * len(masks) if self.candidates is None else self.candidates
+        return list(map(Completion, self.prompt_ids, self.token_ids, masks, kept, strict=True))
 
 
 class RolloutRows:

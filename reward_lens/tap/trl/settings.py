@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import GenerationConfig
 from trl import GRPOTrainer, RLOOTrainer
 
 from reward_lens.errors import InputError
 from reward_lens.probe import optimizer, shards, weights
+from reward_lens.probe.passes import is_reentrant
 from reward_lens.record.schema import KL_PENALTY
 from reward_lens.wording.notes import Coded, coded
 
@@ -117,15 +119,48 @@ def why_no_probes(trainer: Any, settings: dict[str, Any]) -> Coded | None:
     return why_opaque(trainer)
 
 
-def why_no_budget(trainer: Any, parameters: weights.Tensors) -> Coded | None:
-    if shards.are_sharded(parameters):
-        return coded("sharded")
-    if reason := optimizer.why_unknown(inner_optimizer(trainer)):
-        return reason
-    checkpointing = trainer.args.gradient_checkpointing_kwargs or {}
-    if trainer.args.gradient_checkpointing and checkpointing.get("use_reentrant"):
-        return coded("reentrant")
-    return None
+def has_candidates(trainer: Any) -> bool:
+    """Whether vLLM says which tokens each was sampled from. The loss then scores just those."""
+    return bool(
+        trainer.use_vllm and getattr(trainer.vllm_generation, "return_sampling_mask", False)
+    )
+
+
+def has_entropy_bonus(trainer: Any) -> bool:
+    return bool(getattr(trainer, "_entropy_bonus_enabled", False))
+
+
+def weights_tokens(trainer: Any) -> bool:
+    """Whether the loss weights a fresh rollout's tokens unequally, by design."""
+    corrects = trainer.use_vllm and getattr(trainer, "vllm_importance_sampling_correction", False)
+    by_token = corrects and trainer.vllm_importance_sampling_mode.startswith("token")
+    return bool(by_token or getattr(trainer, "top_entropy_quantile", 1) < 1)
+
+
+def is_audible(trainer: Any) -> bool:
+    """Whether hooks can read rollouts' scores off the trainer's own pass, and leave it as it is."""
+    modules = [*trainer.model_wrapped.modules(), *trainer.model.modules()]
+    return not (
+        has_entropy_bonus(trainer)
+        or weights_tokens(trainer)
+        or trainer.args.torch_compile
+        or any(is_reentrant(module) or _is_compiled(module) for module in modules)
+    )
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return bool(module._compiled_call_impl) or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+def head_type(trainer: Any) -> torch.dtype | None:
+    """The type in which the head multiplies, if not that of the hidden states."""
+    if getattr(trainer.args, "cast_lm_head_to_fp32", False):
+        return torch.float32
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision)
+
+
+def has_dropout(model: nn.Module) -> bool:
+    return any(map(_drops, model.modules()))
 
 
 def inner_optimizer(trainer: Any) -> Any:
@@ -142,7 +177,7 @@ def describe(trainer: Any, parameters: weights.Tensors) -> dict[str, Any]:
         "optimizer": optimizer.describe(inner_optimizer(trainer)),
         "autocast": trainer.accelerator.mixed_precision,
         "weight_types": sorted({str(p.dtype).removeprefix("torch.") for p in parameters.values()}),
-        "dropout": any(map(_drops, model.modules())),
+        "dropout": has_dropout(model),
         "parameters": list(parameters),
     }
 

@@ -1,0 +1,73 @@
+"""One rank's scores of a fresh batch, gathered from whichever passes give them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from reward_lens.probe.scores import Tally
+from reward_lens.probe.sketch import Sketch
+
+
+class Sheet:
+    """Has a matrix for each sketch that meets at the batch: the last span's and the next's.
+
+    Attributes:
+        ids: Its rollouts, in order.
+        is_scored: Which of them have their scores. The others' rows are zero.
+        chance: That each had of being scored.
+    """
+
+    def __init__(self, rollouts: int, sketches: Sequence[Sketch]) -> None:
+        self.matrices = {sketch: sketch.zeros(rollouts) for sketch in sketches}
+        self.ids: list[int] = []
+        self.is_scored, self.chance = np.zeros(rollouts, bool), np.ones(rollouts)
+        self._passed = np.zeros(rollouts, bool)
+        self._heard: set[str] = set()
+        self._missed: set[str] = set()
+
+    def rows_of(self, ids: Sequence[int]) -> np.ndarray:
+        """−1 for a rollout of an older batch."""
+        places = {rollout: row for row, rollout in enumerate(self.ids)}
+        return np.array([places.get(rollout, -1) for rollout in ids])
+
+    def expect(self, rows: np.ndarray, are_sound: np.ndarray | bool = True) -> np.ndarray:
+        """Count these rows as having been through a pass. Returns which of them it scores."""
+        taken = (rows >= 0) & are_sound
+        self._passed[rows[rows >= 0]] = self.is_scored[rows[taken]] = True
+        return taken
+
+    def put(self, rows: np.ndarray, tally: Tally, are_sound: np.ndarray | bool = True) -> None:
+        (taken,) = np.nonzero(self.expect(rows, are_sound))
+        for sketch, scores in tally.matrices.items():
+            for row, place in zip(rows[taken].tolist(), taken.tolist(), strict=True):
+                self.matrices[sketch][row] = scores[place]
+        self._heard |= tally.heard
+        self._missed |= tally.missed
+
+    def draw_more(self, share: float, seed: int) -> np.ndarray:
+        """Choose rollouts for a pass of their own: on average, at most this `share` of the batch.
+
+        Where a batch feeds several updates, the first takes a random part of it. That part stands
+        for the rest, unless all can be afforded.
+        """
+        count, offered = len(self.is_scored), self._passed
+        if np.sum(~self.is_scored) <= share * count or not offered.any():
+            offered = np.ones(count, bool)
+        (silent,) = np.nonzero(offered & ~self.is_scored)
+        chance = min(1.0, share * count / max(len(silent), 1))
+        self.chance[:] = offered.mean()
+        self.chance[silent] *= chance
+        ticks = np.floor(np.random.default_rng(seed).random() + chance * np.arange(len(silent) + 1))
+        return silent[np.diff(ticks) > 0]
+
+    def uncovered(self, sketch: Sketch) -> list[str]:
+        """The parameters whose scores the passes did not give in full."""
+        covered = self._heard - self._missed
+        return [name for name in sketch.blocks if name not in covered and self._passed.any()]
+
+    def scores(self, sketch: Sketch) -> Tensor:
+        """With zeros for those parameters. Shape (rollouts, coordinates)."""
+        for name in self.uncovered(sketch):
+            self.matrices[sketch][:, sketch.blocks[name].place] = 0
+        return self.matrices[sketch]
