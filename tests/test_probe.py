@@ -47,7 +47,7 @@ def build(kind, **changes):
 
 def dense_scores(model, temperature=1.0, top_k=11):
     rows = []
-    for prompt, tokens, mask in COMPLETIONS:
+    for prompt, tokens, mask, _ in COMPLETIONS:
         logits = model.eval()(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
         kept = logits >= logits.topk(top_k).values[:, -1:]
         kept[range(len(tokens)), tokens] = True
@@ -154,9 +154,10 @@ def test_silent_rollouts_are_scored_with_the_chance_that_is_stored(heard, share)
 def test_the_budget_closes_on_a_sketch(train, monkeypatch):
     monkeypatch.setattr(sketch, "FEWEST", 300)
     monkeypatch.setattr(sketch, "SHORTEST_SIDE", 2)
-    result = measure.reconcile(train(**oracle_terms.EVERYTHING_ON), oracle.FEATURES)
-    assert result.verdict == "closed"
-    assert result["a"].terms["u_MC"].u > 1000 * result["a"].unexplained_rms
+    record = train(**oracle_terms.EVERYTHING_ON)
+    result = measure.reconcile(record, oracle.FEATURES)
+    assert result.verdict == "closed" and record.probes["sketched_share"][0].as_py() < 0.2
+    assert result["a"].unexplained_rms < 1e-3 * result["a"].predicted_rms
 
 
 @pytest.mark.parametrize(("settings", "count"), [({}, 11), ({"entropy_coef": 0.1}, 22)])

@@ -186,7 +186,7 @@ def _among(logits: Tensor, candidates: Tensor) -> Tensor:
 
 def _stop_dropout(model: Any) -> None:
     for module in model.modules():
-        if getattr(module, "gradient_checkpointing", False):  # which eval mode would stop too
+        if passes.is_checkpointed(module):  # which eval mode would stop too
             if isinstance(getattr(module, "dropout", None), float):
                 module.dropout = 0.0
         # In eval mode bitsandbytes repacks a quantised weight in place, and for good.

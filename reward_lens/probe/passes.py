@@ -53,9 +53,13 @@ def borrowed(model: nn.Module, parameters: Tensors) -> Iterator[None]:
             live.update(kept)
 
 
+def is_checkpointed(module: nn.Module) -> bool:
+    return bool(vars(module).get("gradient_checkpointing"))
+
+
 def is_reentrant(module: nn.Module) -> bool:
     """Such checkpointing builds its graph only in `backward`, and refuses `autograd.grad`."""
-    checkpoint = getattr(module, "_gradient_checkpointing_func", None)
+    checkpoint = vars(module).get("_gradient_checkpointing_func")
     return bool(getattr(checkpoint, "keywords", {}).get("use_reentrant"))
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from reward_lens.probe.passes import is_checkpointed
 from reward_lens.probe.weights import Tensors
 from reward_lens.recorder.schedule import Costs
 from reward_lens.tap.trl.settings import has_entropy_bonus, is_rloo, weights_tokens
@@ -24,7 +25,7 @@ def costs(trainer: Any, parameters: Tensors, sketched: int, can_ride: bool, alik
     args, count = trainer.args, parameter_count(trainer)
     trained = sum(p.numel() for p in parameters.values())
     tokens = args.max_completion_length or trainer.model.config.get_text_config().hidden_size
-    own_pass = 2.0 + trainer.model.is_gradient_checkpointing
+    own_pass = 2.0 + any(map(is_checkpointed, trainer.model.modules()))
     generation = FAST_GENERATION if trainer.use_vllm else GENERATION
     is_reused = (
         args.steps_per_generation * trainer.num_iterations > args.gradient_accumulation_steps
