@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.common import over_seeds, rate
 from reward_lens import AuditCallback, measure
-from reward_lens.measure.reconcile.forces import TERMS
+from reward_lens.measure.reconcile.terms import TERMS
 from rigs import oracle, oracle_terms
 
 

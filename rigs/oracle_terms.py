@@ -8,7 +8,8 @@ from datasets import Dataset
 from reward_lens import AuditCallback, open_record
 from reward_lens.measure import Analysis
 from reward_lens.measure.efficiency.metric import metric_g
-from reward_lens.measure.reconcile.forces import TERMS, measure_forces
+from reward_lens.measure.reconcile.forces import measure_forces
+from reward_lens.measure.reconcile.terms import TERMS
 from rigs import oracle
 
 EVERYTHING_ON = {
@@ -43,8 +44,8 @@ def exact_totals(record, history, settings=EVERYTHING_ON):
     rollouts = record.rollouts.to_pydict()
     reference = exact.token_log_probabilities(exact.logits(history.weights[0]))
     totals = {name: np.zeros(len(run.names)) for name in TERMS}
-    for probe, window, predicted in zip(
-        forces.probes, forces.windows, forces.predicted, strict=True
+    for probe, inverse, predicted in zip(
+        forces.probes, forces.inverse, forces.predicted, strict=True
     ):
         rows = np.flatnonzero(np.array(rollouts["step"]) == probe.start)
         prompts = [oracle.PROMPTS.index(rollouts["prompt"][row]) for row in rows]
@@ -59,7 +60,7 @@ def exact_totals(record, history, settings=EVERYTHING_ON):
         scores = exact.token_log_probabilities(exact.logits(start))[batch].sum(1)
         basis = torch.tensor(forces.basis[rows])
         pull = rates * advantage / oracle.MASK[sequences].sum()
-        explained = basis @ torch.tensor(window.inverse) @ basis.T @ pull
+        explained = basis @ torch.tensor(inverse) @ basis.T @ pull
         explained /= len(rows) - len(set(run.groups.index[rows]))
         directions["u_batch"] = metric * gradient(explained @ scores, start)
         directions["u_basis"] = metric * gradient((pull - explained) @ scores, start)

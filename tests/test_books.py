@@ -10,8 +10,9 @@ from datasets import Dataset
 from reward_lens import AuditCallback, InputError, measure
 from reward_lens.measure import Analysis
 from reward_lens.measure.efficiency import cost, metric_g
-from reward_lens.measure.reconcile.forces import TERMS, measure_forces
+from reward_lens.measure.reconcile.forces import measure_forces
 from reward_lens.measure.reconcile.lande import paired_lande
+from reward_lens.measure.reconcile.terms import TERMS
 from reward_lens.probe.span import Span
 from rigs import oracle, oracle_terms, paired_route, simulate
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from reward_lens import AuditCallback, InputError, measure, replay, write_report
-from reward_lens.measure.reconcile.forces import TERMS
+from reward_lens.measure.reconcile.terms import TERMS
 from rigs import control
 from tests import browser
 

@@ -18,6 +18,7 @@ TERMS = {
         "tenths of a step comes from earlier batches, and with bfloat16 weights a small step can "
         "round away to nothing.",
     ),
+    "u_router": ("router loss", "The push to spread tokens evenly over the experts."),
     "u_value": ("value loss", "The critic's training, through layers shared with the policy."),
     "u_curv": ("curvature", "The gap between the real change and its first-order estimate."),
     "u_MC": ("measurement noise", "Sampling, sketching, rounding and dropout."),

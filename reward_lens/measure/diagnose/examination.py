@@ -12,7 +12,7 @@ from reward_lens.measure.diagnose.signal import signal_faults
 from reward_lens.measure.discovery.findings import Discovery, Finding
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.reconcile.books import Reconciliation
-from reward_lens.measure.reconcile.forces import Forces
+from reward_lens.measure.reconcile.terms import Terms
 from reward_lens.result import Result, arrow_table, bullets, noted
 from reward_lens.wording import books as wording
 
@@ -72,7 +72,7 @@ class Examination(Result):
 
 
 def examine(
-    run: Run, books: Reconciliation, forces: Forces | None, discovery: Discovery | None
+    run: Run, books: Reconciliation, forces: Terms | None, discovery: Discovery | None
 ) -> Examination:
     """The checks are of text, as discovery is."""
     diagnoses: tuple[Diagnosis, ...] = ()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from reward_lens.measure.diagnose.diagnosis import Diagnosis
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.reconcile.books import Reconciliation
-from reward_lens.measure.reconcile.forces import Forces
+from reward_lens.measure.reconcile.terms import Terms
 from reward_lens.stats.estimates import Estimate, block_bootstrap
 
 RATE = 0.001  # for each of the five tests here
@@ -13,7 +13,7 @@ SMALLEST_BIAS = 0.2  # as a share of the rewards' own selection on length
 _CAUSES = ("u_KL", "u_entropy", "u_clip")
 
 
-def length_faults(run: Run, books: Reconciliation, forces: Forces | None) -> Iterator[Diagnosis]:
+def length_faults(run: Run, books: Reconciliation, forces: Terms | None) -> Iterator[Diagnosis]:
     name = run.length
     cause, moved = books.selection[name], books.movement[name].total
     bias = cause.length_bias
@@ -40,9 +40,9 @@ def length_faults(run: Run, books: Reconciliation, forces: Forces | None) -> Ite
         yield Diagnosis.of(run, "length_bias", name, bias=bias, cause=weighting, **facts)
 
 
-def _steady_force(forces: Forces, feature: int, direction: float) -> tuple[str, Estimate] | None:
+def _steady_force(forces: Terms, feature: int, direction: float) -> tuple[str, Estimate] | None:
     """The strongest term that pushed this way throughout, rather than by a random walk."""
-    series = {term: forces.terms[term][:, feature] for term in _CAUSES}
+    series = {term: forces.values[term][:, feature] for term in _CAUSES}
     series["gradient"] = forces.policy_gradient[:, feature]
     totals = {term: block_bootstrap(x[:, None], lambda total: total) for term, x in series.items()}
     steady = [

@@ -56,6 +56,12 @@ class Updates:
         return sparse.csr_array(entries, shape=(len(self), len(self._ids)))
 
     @cached_property
+    def is_left_out(self) -> np.ndarray:
+        """The rollouts that were given to the loss, and had no weight in it."""
+        weights = self.loss_weights
+        return (np.bincount(weights.indices, minlength=len(self._ids)) > 0) & (weights.sum(0) == 0)
+
+    @cached_property
     def mismatch(self) -> Mismatch | None:
         """None unless another engine sampled, and gave its log-probabilities."""
         table = self.table.filter(self.table["sampler_weights"].is_valid())

@@ -15,6 +15,7 @@ from reward_lens.measure.reconcile.closure import Verdict
 from reward_lens.measure.reconcile.cost import Cost
 from reward_lens.measure.reconcile.forces import Forces
 from reward_lens.measure.reconcile.lande import Lande
+from reward_lens.measure.reconcile.terms import Terms
 from reward_lens.measure.selection.differential import Selection
 from reward_lens.record.schema import REWARD
 from reward_lens.result import PerFeature, arrow_table, bullets, noted, table
@@ -96,35 +97,33 @@ def reconcile_run(
     run: Run,
     means: BatchMeans,
     forces: Forces | None,
+    terms: Terms | None,
     selection: Selection,
     movement: Movement,
     cost: Cost,
 ) -> Reconciliation:
     notes = movement.notes
-    if forces:
-        budgets = [budget.paired_budget(forces, i) for i in range(len(run.names))]
-        slope = lande.paired_lande(forces)
+    if terms:
+        budgets = [budget.paired_budget(terms, i) for i in range(len(run.names))]
     elif run.states_drift:
         reason = run.no_selection or budget.why_no_forces(run)
         budgets = [budget.unmeasured_budget(run, reason, movement[n].total) for n in run.names]
-        slope = lande.absent(say("needs_budget"), 0)
     else:
         predicted = lande.rung_0_prediction(run)
         budgets = [
             budget.batch_budget(run, means, predicted[:, i], movement[name].batch, i)
             for i, name in enumerate(run.names)
         ]
-        slope = lande.batch_lande(run, means, predicted)
         if run.probes and run.settings.no_budget:
             notes = (say("batch_budget", reason=run.settings.no_budget), *notes)
     return Reconciliation(
         features=dict(zip(run.names, budgets, strict=True)),
         notes=notes,
         verdict=min((feature.verdict for feature in budgets), key=_WORST_FIRST.index),
-        route="paired" if forces else "batch",
+        route="paired" if terms else "batch",
         head=run.frame.head,
         selection=selection if run.no_selection else replace(selection, notes=()),
         movement=movement,
-        lande=slope,
+        lande=lande.paired_lande(forces) if forces else lande.batch_lande(run, means),
         cost=cost,
     )

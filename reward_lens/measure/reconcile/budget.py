@@ -1,4 +1,4 @@
-"""Each feature's budget: its nine terms, and the verdict on whether they add up."""
+"""Each feature's budget: its terms, and the verdict on whether they add up."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from reward_lens.measure.frame.run import Run
 from reward_lens.measure.movement.batch import BatchMeans
 from reward_lens.measure.reconcile import closure
 from reward_lens.measure.reconcile.closure import Outcome, Verdict
-from reward_lens.measure.reconcile.forces import DIRECTION_OF, TERMS, Forces, terms_of
+from reward_lens.measure.reconcile.terms import DIRECTION_OF, TERMS, Terms, terms_of
 from reward_lens.result import Result, arrow_table, bullets, sections, table
 from reward_lens.stats.arithmetic import rms, running_total
 from reward_lens.stats.estimates import UNKNOWN, ZERO, Estimate, satterthwaite, t_quantile
@@ -51,7 +51,7 @@ class FeatureClosure(Result):
         detectable_u: The smallest extra term, per span, that the test would catch 9 times in 10.
         sum_of_squares: Σu², which ignores the terms' covariances.
         dof: Welch-Satterthwaite degrees of freedom of Σu².
-        by_reward: The plain policy gradient's response, split by reward function.
+        by_reward: The immediate response to each reward function, over every probed span.
     """
 
     verdict: Verdict
@@ -105,35 +105,36 @@ class FeatureClosure(Result):
         return sections(bullets([self.summary]), table(("", "total [95% interval]"), rows))
 
 
-def paired_budget(forces: Forces, feature: int) -> FeatureClosure:
-    run = forces.run
-    series = {name: values[:, feature] for name, values in forces.terms.items()}
-    predicted = forces.predicted[:, feature]
-    terms = {name: Term(rms(series[name]), forces.total(name, feature)) for name in series}
+def paired_budget(measured: Terms, feature: int) -> FeatureClosure:
+    run = measured.run
+    series = {name: values[:, feature] for name, values in measured.values.items()}
+    predicted = measured.predicted[:, feature]
+    terms = {name: Term(rms(series[name]), measured.total(name, feature)) for name in series}
     for name in _MAY_BE_ZERO:
-        if not any(probe.has(DIRECTION_OF[name]) for probe in forces.probes):
+        if name not in measured.stored:
             when_probed = Term(0.0, ZERO, zero=say("when_probed", reason=say(f"zero_{name}")))
             terms[name] = _zero_terms(run).get(name, when_probed)
-
-    if "u_value" in series and not forces.terms["u_value"].any():
+    if not any(probe.has_both_ends for probe in measured.probes):
+        terms["u_curv"] = Term(0.0, ZERO, zero=say("zero_u_curv"))
+    if "u_value" in series and not measured.values["u_value"].any():
         terms["u_value"] = Term(0.0, ZERO, zero=say("zero_u_value"))
 
     is_low = any(settings.short_arithmetic for settings in run.every_setting)
-    gross = np.abs(forces.policy_gradient[:, feature]) + sum(
+    gross = np.abs(measured.policy_gradient[:, feature]) + sum(
         np.abs(series[name]) for name in (*DIRECTION_OF, "u_MC") if name in series
     )
     tolerance = max(
         closure.TOLERANCE * rms(predicted), ROUNDING["16-bit" if is_low else "float32"] * rms(gross)
     )
-    observed, composed = forces.observed[:, feature], np.sum(list(series.values()), axis=0)
+    observed, composed = measured.observed[:, feature], np.sum(list(series.values()), axis=0)
     if not run.spread[feature]:
         outcome = closure.undetermined(say("nothing_selects"))
     elif not gross.any() and not observed.any():
         outcome = closure.undetermined(say("nothing_moved"))
     else:
         outcome = closure.paired_closure(observed - predicted, composed, tolerance, len(run.names))
-    total = forces.total("observed", feature)
-    return _budget(outcome, terms, predicted, total, forces.by_reward(feature))
+    total = measured.total("observed", feature)
+    return _budget(outcome, terms, predicted, total, measured.forces.by_reward(feature))
 
 
 def why_no_forces(run: Run) -> str:

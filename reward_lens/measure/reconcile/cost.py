@@ -46,7 +46,9 @@ def cost_of(run: Run, probes: Sequence[Probe]) -> Cost:
     ]
     if not spans:
         return Cost(UNKNOWN, UNKNOWN, UNKNOWN, 0, say("needs_neighbours"))
-    spent, needed = np.array([_span_cost(run, probe) for probe in spans]).T
+    spent = np.array([_spent(run, probe) for probe in spans])
+    inverses = _inverses(run, run.batch_at([probe.stop for probe in spans]))
+    needed = np.sum(inverses * [_squared_move(run, probe) for probe in spans], axis=(1, 2)) / 2
     ones = np.ones(len(spans))
     kl_step = ratio_of_sums(spent, ones)
     if np.isnan(needed).any():
@@ -55,26 +57,35 @@ def cost_of(run: Run, probes: Sequence[Probe]) -> Cost:
     return Cost(kl_step, ratio_of_sums(needed, ones), ratio_of_sums(needed, spent), len(spans))
 
 
-def _span_cost(run: Run, probe: Probe) -> tuple[float, float]:
-    rows = slice(probe.first_row, probe.first_row + len(probe.log_ratio))
-    labels = run.groups.index[rows]
-    groups = Groups(labels)
-    spent = np.sum(groups.centre(probe.log_ratio) ** 2) / (len(labels) - len(groups)) / 2
+def _spent(run: Run, probe: Probe) -> float:
+    """Half the mean squared difference of two rollouts of a group is Var(δ)."""
+    groups = Groups(run.groups.index[probe.first_row : probe.first_row + len(probe.log_ratio)])
+    weighted = probe.weights * probe.log_ratio
+    # A square stands for 1/chance rollouts, and a product of two for both of their weights.
+    products = groups.sum(weighted) ** 2 - groups.sum(weighted**2)
+    squares = (groups.sizes - 1) * groups.sum(weighted * probe.log_ratio)
+    return np.sum((squares - products) / groups.sizes) / np.sum(groups.sizes - 1) / 2
 
-    # Products of estimates from separate rollouts leave out the noise that a square would add.
-    moves = run.contributions(probe.first_row, probe.log_ratio[:, None])[:, 0]
+
+def _squared_move(run: Run, probe: Probe) -> np.ndarray:
+    """Δz Δzᵀ from products of separate rollouts, which leave out the noise of a square."""
+    weighted = (probe.weights * probe.log_ratio)[:, None]
+    moves = run.contributions(probe.first_row, weighted)[:, 0]
     if len(moves) == 1:
-        halves = Groups(np.arange(len(labels)) >= len(labels) // 2)
-        if len(labels) < 4:
-            return spent, np.nan
-        moves = halves.sum(probe.log_ratio[:, None] * halves.centre(run.values[rows]))
-        moves /= halves.sizes[:, None] - 1
+        if len(weighted) < 4:
+            return np.full((len(run.names),) * 2, np.nan)
+        halves = Groups(np.arange(len(weighted)) >= len(weighted) // 2)
+        values = run.values[probe.first_row : probe.first_row + len(weighted)]
+        moves = halves.sum(weighted * halves.centre(values)) / (halves.sizes[:, None] - 1)
     total, count = moves.sum(0), len(moves)
-    square = (np.outer(total, total) - moves.T @ moves) / (count * (count - 1))
+    return (np.outer(total, total) - moves.T @ moves) / (count * (count - 1))
 
-    batch = run.batch_at(probe.stop)
-    ends = np.clip((batch - NEIGHBOURS, batch + NEIGHBOURS + 1), 0, len(run.steps))
+
+def _inverses(run: Run, batches: np.ndarray) -> np.ndarray:
+    """C⁺ near each of these batches."""
+    ends = np.clip([batches - NEIGHBOURS, batches + NEIGHBOURS + 1], 0, len(run.steps))
     first, last = run.by_step.bounds[ends]
-    near = run.centred[run.groups.bounds[first] : run.groups.bounds[last]]
-    covariance = near.T @ near / (len(near) - (last - first))
-    return spent, np.sum(inverse_covariance(covariance) * square) / 2
+    starts, stops = run.groups.bounds[first], run.groups.bounds[last]
+    near = (run.centred[start:stop] for start, stop in zip(starts, stops, strict=True))
+    dof = stops - starts - (last - first)
+    return inverse_covariance(np.array([rows.T @ rows for rows in near]) / dof[:, None, None])

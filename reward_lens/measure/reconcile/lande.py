@@ -70,50 +70,46 @@ class Regression(NamedTuple):
 
 def paired_lande(forces: Forces) -> Lande:
     run, updates = forces.run, forces.run.updates
-    kept = [
-        i
-        for i, (window, probe) in enumerate(zip(forces.windows, forces.probes, strict=True))
-        if window.independent and forces.settled[i] and probe.flag is None
-    ]
-    if len(kept) < FEWEST_SPANS:
-        reason = say("few_independent", fewest=FEWEST_SPANS, warm_up=WARM_UP, count=len(kept))
-        return absent(reason, len(kept))
+    is_trusted = np.array([probe.flag is None for probe in forces.probes])
+    kept = forces.windows.independent & forces.settled & is_trusted
+    if (count := int(kept.sum())) < FEWEST_SPANS:
+        reason = say("few_independent", fewest=FEWEST_SPANS, warm_up=WARM_UP, count=count)
+        return absent(reason, count)
     filtered = _filtered(run, _clipped_selection(run, forces.basis))
     moved = running_total(updates.learning_rate[:, None] * filtered)
-    direct = []
-    for i in kept:
-        span = updates.between(forces.probes[i].start, forces.probes[i].stop)
-        direct.append(forces.windows[i].inverse @ (moved[span.stop] - moved[span.start]))
-    fit, raw = (_corrected_fit(forces, kept, b) for b in (np.array(direct), forces.direct[kept]))
+    direct = np.matvec(forces.inverse, moved[forces.updates[:, 1]] - moved[forces.updates[:, 0]])
+    fit, raw = (_corrected_fit(forces, kept, beta) for beta in (direct, forces.direct))
     if math.isnan(fit.slope.value):
-        reason = say("unclear_metric")
-        return absent(reason, len(kept))
+        return absent(say("unclear_metric"), count)
     return _result(fit, raw.slope, divide(forces.observed[kept], run.spread), independent=True)
 
 
-def _corrected_fit(forces: Forces, kept: list[int], direct: np.ndarray) -> Regression:
+def _corrected_fit(forces: Forces, kept: np.ndarray, direct: np.ndarray) -> Regression:
     """Σ x·y / Σ |x|² for x = G·β, with each feature scaled by its spread.
 
     Noise in G adds to |x|², and would pull the slope towards 0. Products of predictions from
     different probes' G_t leave it out. Each block of probes is then dropped in turn, both as spans
     and as sources of G, so that the interval counts that noise as well.
     """
-    blocks, spread = block_labels(len(forces.probes)), forces.run.spread
-    sums, losses, predicted = np.zeros(2), np.zeros((blocks[-1] + 1, 2)), []
-    for i, beta in zip(kept, direct, strict=True):
-        sources = forces.windows[i].sources
-        each = divide(forces.metrics[sources] @ beta, spread)
-        dropped = np.setdiff1d(blocks[sources], blocks[i])
-        used = blocks[sources] != np.append(-1, dropped)[:, None]  # the first row drops nothing
-        count, totals = used.sum(1), used @ each
-        top = divide(totals @ divide(forces.observed[i], spread), count * (count > 1))
-        bottom = divide(np.sum(totals**2, 1) - used @ np.sum(each**2, 1), count * (count - 1))
-        whole, *without = np.column_stack([top, bottom])
-        sums += whole
-        losses[int(blocks[i])] += whole
-        losses[dropped] += whole - np.reshape(without, (-1, 2))
-        predicted.append(each.mean(0))
-    return Regression(jackknife_ratio(sums, sums - losses), np.array(predicted), sums[1])
+    blocks, spread = block_labels(len(kept)), forces.run.spread
+    each = divide(forces.each_prediction(direct)[kept], spread)
+    observed, squares = divide(forces.observed[kept], spread), np.vecdot(each, each)
+    is_source, own = forces.windows.is_source[kept], blocks[kept]
+    offsets = blocks[forces.windows.near[kept]] - own[:, None]
+
+    def sums(used: np.ndarray) -> np.ndarray:
+        """Each span's part in the top and the bottom, with G from these sources."""
+        count, totals = used.sum(1), np.vecmat(used, each)
+        top = divide(np.vecdot(totals, observed), count * (count > 1))
+        bottom = divide(np.vecdot(totals, totals) - np.vecdot(used, squares), count * (count - 1))
+        return np.column_stack([top, bottom])
+
+    whole, losses = sums(is_source), np.zeros((blocks[-1] + 1, 2))
+    for offset in np.union1d(offsets, 0):
+        lost = whole - sums(is_source & (offsets != offset)) if offset else whole
+        np.add.at(losses, (own + offset).clip(0, blocks[-1]), lost)
+    total, predicted = whole.sum(0), each.sum(1) / is_source.sum(1)[:, None]
+    return Regression(jackknife_ratio(total, total - losses), predicted, total[1])
 
 
 def rung_0_prediction(run: Run) -> np.ndarray:
@@ -122,9 +118,12 @@ def rung_0_prediction(run: Run) -> np.ndarray:
     return np.diff(moved[np.searchsorted(run.updates.steps, run.steps, "right")], axis=0)
 
 
-def batch_lande(run: Run, means: BatchMeans, predicted: np.ndarray) -> Lande:
+def batch_lande(run: Run, means: BatchMeans) -> Lande:
+    if run.states_drift:
+        return absent(say("needs_budget"), 0)
     if not len(run.updates):
         return absent(say("no_step_size"), 0)
+    predicted = rung_0_prediction(run)
     if len(predicted) < FEWEST_SPANS:
         return absent(say("needs_batches", fewest=FEWEST_SPANS + 1), len(predicted))
     observed = np.diff(means.mean, axis=0)

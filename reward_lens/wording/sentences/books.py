@@ -27,6 +27,7 @@ OF_THE_BOOKS = {
     "zero_u_clip": "No ratio was clipped and no token was masked out of the loss.",
     "zero_u_KL": "The loss had no KL penalty.",
     "zero_u_entropy": "The loss had no entropy bonus.",
+    "zero_u_curv": "The probes measured movement to first order.",
     "zero_u_value": "The value loss moves no layer of the policy.",
     "nothing_selects": "It is constant within every group, so nothing selects it.",
     "nothing_moved": "Nothing moved it in any probed span. Set probe_every=1.",
