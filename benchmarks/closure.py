@@ -43,12 +43,6 @@ def slopes(folder, seed, settings):
     ]
 
 
-def default_slope(folder, seed):
-    """TRL's default batch, a single group, under the default schedule."""
-    record = record_of(folder, seed, probe_every="auto", per_device_train_batch_size=8)
-    return measure.reconcile(record, oracle.FEATURES).lande
-
-
 if __name__ == "__main__":
     runs = over_seeds(terms_covered, 20)
     for term in TERMS:
@@ -81,10 +75,3 @@ if __name__ == "__main__":
             f"{max(s.value for s in inflated):.2f} with G times 10",
             flush=True,
         )
-    given = [fit.slope for fit in over_seeds(default_slope, 60) if not fit.absent]
-    print(
-        f"default schedule: a slope in {len(given)}/60, with a median of "
-        f"{np.median([s.value for s in given]):.2f} ± "
-        f"{np.median([s.high - s.value for s in given]):.2f}; 1 is covered in "
-        f"{rate(s.low <= 1 <= s.high for s in given)}"
-    )

@@ -1,4 +1,6 @@
-"""What the callback costs a TRL run. Name parts to run only those: light, memory, default."""
+"""What the callback costs a TRL run. Name parts to run only those: light, memory, full,
+lora, full_kl, lora_kl.
+"""
 
 import sys
 import time
@@ -6,14 +8,12 @@ from unittest import mock
 
 import numpy as np
 import torch
+from peft import LoraConfig
 from transformers import TrainerCallback
 
+from benchmarks import steps
 from benchmarks.common import resident_memory, scratch
 from reward_lens import AuditCallback
-from reward_lens.probe import weights
-from reward_lens.probe.span import Span
-from reward_lens.recorder.cores import Cores
-from reward_lens.recorder.schedule import digest_stride, probed_spans
 from reward_lens.tap.patches import Patches
 from reward_lens.tap.trl.adapter import TrlTap
 from rigs import oracle, workloads
@@ -64,7 +64,6 @@ class Stopwatch(TrainerCallback):
         with (
             mock.patch.object(Patches, "around", timed_around),
             mock.patch.multiple(TrlTap, **{e: self.timed(getattr(TrlTap, e)) for e in events}),
-            mock.patch.object(Span, "add_gradient", self.timed(Span.add_gradient)),
         ):
             trainer.add_callback(self)
             self._mark = time.perf_counter()
@@ -84,32 +83,20 @@ def light(folder):
     )
 
 
-def default(folder, steps=400):
-    """A probe at every third batch gives steps that open a span, close one, or do neither."""
-    callback = AuditCallback(probe_every=3, digest_every=0)
-    settings = {"max_steps": 11, "max_completion_length": 64, "bf16": True}
-    settings |= {"activation_checkpointing": True, "generation_kwargs": {"min_new_tokens": 64}}
-    trainer = workloads.pretrained(folder, [callback], workloads.SMOLLM, **settings)
-    training, (start, first, *audit, end) = Stopwatch().run(trainer)
-    closing, plain, opening = (np.mean(audit[kind::3]) for kind in range(3))
-    step = np.median(training[2:-1])
+def smollm(lora=False, **changes):
+    """In float32, since this processor only emulates bfloat16, which would slow training most."""
+    settings = {"per_device_train_batch_size": 8, "max_completion_length": 64} | changes
 
-    parameters = weights.trainable(trainer.model)
-    for parameter in parameters.values():
-        parameter.grad = torch.ones_like(parameter)
-    cores, began = Cores(parameters, 1), time.perf_counter()
-    cores.before_update(1), cores.after_update()
-    digest = time.perf_counter() - began
+    def build(folder, callbacks, count):
+        extra = {"peft_config": LoraConfig(r=16, target_modules="all-linear")} if lora else {}
+        options = settings | {"max_steps": count, "activation_checkpointing": True}
+        return workloads.pretrained(folder, callbacks, workloads.SMOLLM, extra=extra, **options)
 
-    spans, stride = probed_spans("auto", steps), digest_stride("auto", weights.size(parameters))
-    # A step that both closes and opens a span makes the passes of one that only opens.
-    probes = first + (len(spans) - 1) * opening + sum(s + 1 not in spans for s in spans) * closing
-    added = start + end + steps * plain + probes + (steps // stride + 2) * digest
-    return (
-        f"SmolLM2-135M: a step takes {step:.1f} s. The audit adds {plain:.3f} s to a plain one, "
-        f"{opening:.1f} s to open a span, {closing:.1f} s to close it and {digest:.1f} s to "
-        f"digest: {added / (steps * step):.2%} over {steps} steps"
-    )
+    return lambda folder: "\n".join(steps.report(build, folder, time.process_time))
+
+
+full, lora = smollm(), smollm(lora=True)
+full_kl, lora_kl = smollm(beta=0.04), smollm(lora=True, beta=0.04)
 
 
 def memory(folder):
@@ -126,7 +113,7 @@ def memory(folder):
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("light", "memory", "default"):
+    for part in sys.argv[1:] or ("light", "memory", "full", "lora", "full_kl", "lora_kl"):
         with scratch() as folder:
             line = globals()[part](folder)
         print(f"{line} ({torch.get_num_threads()} thread(s))", flush=True)

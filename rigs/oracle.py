@@ -163,12 +163,14 @@ class HiddenScale(GRPOTrainer):
 
 
 class History(TrainerCallback):
-    """The weights and Adam's second moments after each number of updates."""
+    """The weights and Adam's second moments after each number of updates, or only `at` some."""
 
-    def __init__(self):
-        self.weights, self.second_moments = [], []
+    def __init__(self, at=None):
+        self.weights, self.second_moments, self._at = [], [], at
 
     def on_train_begin(self, args, state, control, model, optimizer, **_):
+        if self._at and state.global_step not in self._at:
+            return
         self.weights.append(copy.deepcopy(model.state_dict()))
         moments = [optimizer.state.get(p, {}).get("exp_avg_sq") for p in model.parameters()]
         self.second_moments.append(copy.deepcopy(moments))

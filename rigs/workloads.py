@@ -87,7 +87,7 @@ def pretrained(folder, callbacks, name=DISTILGPT2, rewards=(praise, fullness, ju
         model=AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
         rewards=rewards,
         dataset=Dataset.from_dict({"prompt": PROMPTS * 40}),
-        extra={"processing_class": tokenizer},
+        extra={"processing_class": tokenizer} | settings.pop("extra", {}),
         **settings,
     )
 

@@ -48,7 +48,8 @@ def score_gram(
     columns = (rows[name].to_pylist() for name in ("prompt_token_ids", "token_ids", "model_mask"))
     completions = list(map(language.Completion, *columns, strict=True))
     parameters, sampler = _trained(model, config), language.Sampler(model, config["sampling"])
-    size = sketch_size(sum(p.numel() for p in model.parameters()), rows.num_rows // 2)
+    # Four times as dense as a probe's, which must be cheap enough for every step.
+    size = sketch_size(4 * sum(p.numel() for p in model.parameters()), rows.num_rows // 2)
     sketch = Sketch(parameters, size, seed=0, keeps_tables=True)
     scorer, sheet = language.Scorer(model, parameters), Sheet(rows.num_rows, [sketch])
     for chunk in scorer.chunks(completions, np.arange(rows.num_rows)):

@@ -21,8 +21,8 @@ class Outer(NamedTuple):
     right: Tensor
 
     def sketch(self, block: Block) -> Tensor:
-        left, right = self.left[..., block.rows].float(), self.right[..., block.columns].float()
-        return (left.mT @ right).flatten(1)
+        left, right = self.left[..., block.rows], self.right[..., block.columns]
+        return (left.contiguous().float().mT @ right.contiguous().float()).flatten(1)
 
 
 class Lookup(NamedTuple):

@@ -10,8 +10,8 @@ from torch import Tensor
 from reward_lens.probe import shards
 from reward_lens.probe.weights import Tensors
 
-# A sketch has a coordinate for each 64 of the model's, frozen ones too, within these bounds.
-FEWEST, MOST, ONE_IN = 2**18, 2**20, 64
+# A sketch has a coordinate for each 256 of the model's, frozen ones too, within these bounds.
+FEWEST, MOST, ONE_IN = 2**18, 2**20, 256
 # Bounds a batch's matrix of sketched scores at 512 MiB.
 MOST_SCORES = 2**27
 SHORTEST_SIDE = 16  # so that an adapter keeps all of its rank
@@ -102,7 +102,9 @@ def _strides(shape: torch.Size, one_in: float, keeps_tables: bool) -> tuple[int,
         height, width = shape[first : first + 2]
         most_down, most_across = (max(1, side // SHORTEST_SIDE) for side in (height, width))
         down = min(max(math.sqrt(one_in), one_in / most_across), most_down)
-        down = 1 if keeps_tables and height > 16 * width else _odd(round(down))
+        if height > 16 * width:  # each row of a head that is sampled costs a logit a token
+            down = 1 if keeps_tables else min(one_in, 2 * down)
+        down = _odd(round(down))
         strides[first : first + 2] = down, min(_odd(math.ceil(one_in / down)), width)
     return tuple(strides)
 
