@@ -1,4 +1,5 @@
-"""The callback on a CUDA device. Name parts to run only those: identical, control, full, lora.
+"""The callback on a CUDA device. Name parts to run only those: identical, control, full, lora,
+memory.
 
 Models have real shapes and random weights, so that nothing is downloaded.
 """
@@ -9,19 +10,21 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
-from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Qwen2Config, TrainerCallback
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Qwen2Config
 from trl import RLOOTrainer
 
+from benchmarks import steps
 from benchmarks.common import peak_memory, scratch
 from reward_lens import AuditCallback, measure
 from reward_lens.probe import weights
-from reward_lens.recorder.schedule import digest_stride, probed_spans
+from reward_lens.recorder.schedule import Plan
+from reward_lens.tap.trl import probing
 from rigs import oracle
 
 FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
@@ -46,7 +49,7 @@ def even(completion_ids, **_):
 
 def trainer(folder, callbacks, model, lora=False, **settings):
     words = ["<eos>", *(f"w{i}" for i in range(1, model.config.vocab_size))]
-    extra = {"processing_class": oracle.tokenizer(words)}
+    extra = {"processing_class": oracle.tokenizer(words)} | settings.pop("extra", {})
     if lora:
         extra["peft_config"] = LoraConfig(r=16, target_modules="all-linear")
     texts = [" ".join(words[i : i + 32 - i % 4]) for i in range(1, 400)]
@@ -88,6 +91,7 @@ CASES = {
     "LoRA, KL": lambda _: {"lora": True, "beta": 0.1},
     "top-k, entropy, reuse": lambda _: {"top_k": 20, "entropy_coef": 0.01, "num_iterations": 2},
     "fp16, KL": lambda _: {"bf16": False, "fp16": True, "beta": 0.1},
+    "8-bit AdamW": lambda _: {"optim": "paged_adamw_8bit"},
     "RLOO, KL": lambda _: {"kind": RLOOTrainer, "beta": 0.1},
 }
 KINDS = {
@@ -107,7 +111,7 @@ def compare(name):
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
     torch.set_num_threads(1)
-    audit, digests = AuditCallback(probe_every=1, digest_every=1), []
+    audit, digests = AuditCallback(digest_every=1), []
     with scratch() as folder:
         for run, callbacks in enumerate(([], [], [audit])):
             settings = {"model": qwen("tiny"), "max_steps": 24, "learning_rate": 1e-4}
@@ -141,87 +145,65 @@ def control():
         yield line
 
 
-class Clock(TrainerCallback):
-    def __init__(self):
-        self.marks = []
-
-    def mark(self, *_, **__):
-        torch.cuda.synchronize()
-        self.marks.append(time.perf_counter())
-
-    on_train_begin = on_step_end = on_train_end = mark
+def synchronised():
+    torch.cuda.synchronize()
+    return time.perf_counter()
 
 
-class Usage(NamedTuple):
-    seconds: np.ndarray  # of the start, of each step and of the end
-    gib: dict[str, float]
-    trainable_bytes: int
-    digest: str
-    coverage: str
-
-
-# With a probe every third step, these steps do one thing each.
-OPENING, CLOSING, NEITHER, DIGESTED = [4, 7, 10], [5, 8, 11], [3, 6, 9], 12
-
-
-def usage(case):
-    size, lora, audited = case
-    clock, audit = Clock(), AuditCallback(probe_every=3, digest_every=DIGESTED)
-    model = qwen(size, torch.bfloat16 if lora else torch.float32)
-    shape = {"max_steps": 13, "per_device_train_batch_size": 16, "max_completion_length": 128}
-    with scratch() as folder:
-        built = trainer(folder, [audit, clock] if audited else [clock], model, lora, **shape)
-        clock.mark()
-        built.train()
-        gib = {
-            "device, allocated": torch.cuda.max_memory_allocated() / 2**30,
-            "device, reserved": torch.cuda.max_memory_reserved() / 2**30,
-            "host": peak_memory(),
+def timed(size, lora, **changes):
+    def build(folder, callbacks, count):
+        model = qwen(size, torch.bfloat16 if lora else torch.float32)
+        shape = {
+            "max_steps": count,
+            "per_device_train_batch_size": 16,
+            "max_completion_length": 128,
         }
-        trained = weights.trainable(built.model)
-        return Usage(
-            seconds=np.diff(clock.marks),
-            gib=gib,
-            trainable_bytes=weights.size(trained),
-            digest=weights.digest(trained),
-            coverage=coverage(audit.record) if audited else "",
-        )
+        return trainer(folder, callbacks, model, lora, **shape | changes)
 
-
-def cost(size, lora, steps=400):
-    """Time each thing that the audit does, then count how often a default run does it."""
-    plain, audited = apart(usage, [(size, lora, False), (size, lora, True)])
-    step, extra = np.median(plain.seconds[3:-1]), audited.seconds - plain.seconds
-    spans, stride = probed_spans("auto", steps), digest_stride("auto", plain.trainable_bytes)
-    costs = {
-        "opening a span": (len(spans), np.median(extra[OPENING])),
-        "closing it": (sum(span + 1 not in spans for span in spans), np.median(extra[CLOSING])),
-        "a digest": (len({1, steps, *range(stride, steps, stride)}), extra[DIGESTED]),
-        "starting and ending": (1, extra[0] + extra[-1]),
-    }
-    yield f"{size}, LoRA {lora}: equal {plain.digest == audited.digest}, {audited.coverage}"
-    yield f"  plain seconds {plain.seconds.round(2).tolist()}"
-    yield f"  audited seconds {audited.seconds.round(2).tolist()}"
-    yield f"  a step takes {step:.2f} s, and recording it adds {np.median(extra[NEITHER]):.2f} s"
-    for name, (count, seconds) in costs.items():
-        yield f"  {name} adds {seconds:.2f} s, {count} times"
-    added = sum(count * seconds for count, seconds in costs.values())
-    yield f"  together these add {added / (steps * step):.1%} to {steps} steps"
-    for name, gib in plain.gib.items():
-        yield f"  peak GiB, {name}: {gib:.2f} to {audited.gib[name]:.2f}"
+    with scratch() as folder:
+        return [f"{size}, LoRA {lora}, {changes}", *steps.report(build, folder, synchronised)]
 
 
 def full():
-    return cost("0.5B", lora=False)
+    return timed("0.5B", lora=False)
 
 
 def lora():
-    return cost("7B", lora=True)
+    return timed("7B", lora=True)
+
+
+def some_long(prompts, trainer):
+    """Random tokens stand in for generation. One rollout in eight is long, to save time."""
+    rng = np.random.default_rng(trainer.state.global_step)
+    lengths = [64 if row % 8 else 4096 for row in range(len(prompts))]
+    return {
+        "prompt_ids": trainer.processing_class(prompts)["input_ids"],
+        "completion_ids": [rng.integers(1, 150_000, length).tolist() for length in lengths],
+        "logprobs": [[0.0] * length for length in lengths],
+    }
+
+
+def peaks(case):
+    """Two rides, a budget between them, and every silent rollout in a pass of its own."""
+    lora, audited = case
+    audit, plan = AuditCallback(), Plan(4, range(3), {1})
+    shape = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 32}
+    shape |= {"max_steps": 4, "max_completion_length": 4096, "extra": {"rollout_func": some_long}}
+    with scratch() as folder, mock.patch.object(probing, "plan_probes", return_value=plan):
+        trainer(folder, [audit] * audited, qwen("7B", torch.bfloat16), lora, **shape).train()
+        return (
+            f"7B, LoRA {lora}, audited {audited}: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB "
+            f"on the device and {peak_memory():.2f} on the host; {audited and coverage(audit.record)}"
+        )
+
+
+def memory():
+    return apart(peaks, itertools.product((True, False), (False, True)))
 
 
 if __name__ == "__main__":
     os.environ["USE_HUB_KERNELS"] = "0"  # or from_pretrained downloads kernels
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-    for part in sys.argv[1:] or ("control", "full", "lora", "identical"):
+    for part in sys.argv[1:] or ("control", "full", "lora", "identical", "memory"):
         for line in globals()[part]():
             print(line, flush=True)

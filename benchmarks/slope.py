@@ -59,7 +59,7 @@ if __name__ == "__main__":
         reach = [slope.high - slope.value for slope in given]
         print(
             f"{case}: {np.mean(tied):.0%} tied; a slope in {len(given)}/60, with a mean of "
-            f"{np.mean([slope.value for slope in given]):.3f}, ± {np.median(reach):.2f} and at most "
+            f"{np.mean([slope.value for slope in given]):.3f}, ± {np.median(reach):.2f}, at most "
             f"{max(reach):.2f}; it holds 1 in {rate(s.low <= 1 <= s.high for s in given)}; closed "
             f"in {verdicts.count('closed')}; {np.mean(held):.1%} of totals hold the exact value",
             flush=True,
