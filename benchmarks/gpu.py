@@ -191,9 +191,10 @@ def peaks(case):
     shape |= {"max_steps": 4, "max_completion_length": 4096, "extra": {"rollout_func": some_long}}
     with scratch() as folder, mock.patch.object(probing, "plan_probes", return_value=plan):
         trainer(folder, [audit] * audited, qwen("7B", torch.bfloat16), lora, **shape).train()
+        on_device = torch.cuda.max_memory_allocated() / 2**30
         return (
-            f"7B, LoRA {lora}, audited {audited}: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB "
-            f"on the device and {peak_memory():.2f} on the host; {audited and coverage(audit.record)}"
+            f"7B, LoRA {lora}, audited {audited}: {on_device:.2f} GiB on the device and "
+            f"{peak_memory():.2f} on the host; {audited and coverage(audit.record)}"
         )
 
 

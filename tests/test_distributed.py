@@ -29,7 +29,7 @@ def test_training_is_bit_identical_whatever_fails_on_one_rank(run, case):
     plain, audited = (torch.load(folder / f"{name}.pt") for name in ("plain", case))
     assert weights.digest(plain[-1]) == weights.digest(audited[-1]) != weights.digest(plain[0])
     record = open_record(folder / case)
-    is_clean = case == "clean" or (engine, case) == ("fsdp", "accounting")  # which has no budget
+    is_clean = case == "clean" or (engine, case) == ("ddp", "ride")  # its loss allows no ride
     assert record.verify().ok and bool(record.events("fault")) != is_clean
     clean = open_record(folder / "clean")
     if case in ("rows", "disk"):
@@ -42,12 +42,12 @@ def test_training_is_bit_identical_whatever_fails_on_one_rank(run, case):
 
 
 def test_one_record_holds_whole_groups_and_binds_the_checkpoint(run):
-    folder, _ = run
+    folder, engine = run
     record = open_record(folder / "clean")
     groups = np.reshape(record.rollouts["prompt"].to_pylist(), (-1, 8))
-    assert (groups == groups[:, :1]).all() and len(groups) == 90
+    assert (groups == groups[:, :1]).all() and len(groups) == {"ddp": 60, "fsdp": 48}[engine]
     assert list(measure.selection(record).shares) == ["likes_a", "dislikes_bb"]
-    assert record.verify(checkpoint=folder / "clean-out" / "checkpoint-20").ok and not record.notes
+    assert record.verify(checkpoint=folder / "clean-out" / "checkpoint-10").ok and not record.notes
     history = torch.load(folder / "clean.pt")
     moved = weights.norm(history[5][name] - history[4][name] for name in history[0])
     assert record.updates["update_norm"][4].as_py() == pytest.approx(moved, rel=1e-4)
@@ -60,7 +60,7 @@ def test_the_probes_scores_are_the_exact_log_ratios(run):
         torch.load(folder / "clean.pt"),
         oracle.Exact(),
     )
-    probe = record.probes.to_pylist()[3]
+    probe = [row for row in record.probes.to_pylist() if row["log_ratio"]][2]
     before, after = (
         exact.token_log_probabilities(exact.logits(history[probe[end]])).sum(-1)
         for end in ("start", "step")
@@ -75,12 +75,14 @@ def test_the_probes_scores_are_the_exact_log_ratios(run):
     )
     result = measure.reconcile(record, oracle.FEATURES)
     assert result.movement["a"].route == "combined" and result.movement["a"].total.low > 0
-    if engine == "ddp":
-        budget = result["a"]
-        assert budget.verdict == "closed" and budget.unexplained_rms < 1e-3 * budget.predicted_rms
-        assert budget.terms["u_KL"].u > 0 and budget.terms["u_MC"].u < 1e-3 * budget.predicted_rms
-    else:
-        assert "FSDP2" in result["a"].terms["u_momentum"].absent
+    budget = result["a"]
+    assert budget.verdict == "closed" and budget.unexplained_rms < 1e-3 * budget.predicted_rms
+    assert budget.terms["u_MC"].u < 1e-3 * budget.predicted_rms
+    assert (budget.terms["u_KL"].u > 0) == (engine == "ddp")
+
+
+def test_a_hidden_loss_term_is_caught(run):
+    assert measure.reconcile(open_record(run[0] / "hidden")).verdict == "unmodelled"
 
 
 def test_a_path_in_use_stops_every_rank_before_training(run):

@@ -176,10 +176,32 @@ def test_unscored_parameters_are_reported_and_the_total_falls_back(train):
 
 
 @given(st.integers(12, 100_000))
-def test_the_default_schedule_probes_ten_updates_from_first_to_last(batches):
+def test_a_control_run_probes_ten_updates_from_first_to_last(batches):
     spans = schedule.probed_spans("auto", batches)
     assert 10 <= len(spans) <= max(10, batches / 40)
     assert (min(spans), max(spans)) == (0, batches - 2)
+
+
+@given(
+    st.integers(2, 20_000),
+    st.builds(
+        schedule.Costs,
+        batch=st.floats(4, 12),
+        scoring=st.floats(2, 3),
+        ride=st.none() | st.floats(0.08, 2),
+        budget=st.floats(2, 15),
+        has_loss_terms=st.booleans(),
+        is_tiny=st.just(False),
+    ),
+)
+def test_the_default_plan_keeps_to_its_allowance_and_says_when_it_thins(batches, costs):
+    plan = schedule.plan_probes("auto", batches, costs)
+    assert set(plan.budgeted) <= set(plan.spans) and len(plan.budgeted) >= min(3, batches - 1)
+    assert bool(plan.note) == (len(plan.spans) < batches - 1)
+    probes = sum(map(plan.is_due, range(batches))) - len(plan.budgeted)
+    spent = len(plan.budgeted) * costs.budget
+    spent += probes * ((costs.ride or 0) + plan.rescued * costs.scoring)
+    assert batches < 500 or spent <= 1.1 * schedule.ALLOWANCE * batches * costs.batch
 
 
 def test_lora_under_checkpointing_is_scored_in_full(train):

@@ -106,6 +106,7 @@ class TrlTap:
         if self._attached:
             self._attached = False
             self._patches.remove()
+            self.probing.listen(False)
             if self.team.session:
                 self.recorder.stop_watching(waits=False)
                 self.team.session.close()

@@ -97,3 +97,9 @@ def added_gib(lora, micro_batch):
         span.project(sheet.matrices[last], last.zeros())
         peaks["the kernel"] = meter.take()
     return plain, {name: round(peak - plain, 2) for name, peak in peaks.items()}
+
+
+if __name__ == "__main__":
+    for lora, micro_batch in ((False, 1), (False, 8), (True, 1), (True, 8)):
+        plain, added = added_gib(lora, micro_batch)
+        print(f"LoRA {lora}, {micro_batch} at a time: {plain:.1f} GiB, and {added}", flush=True)
