@@ -316,3 +316,9 @@ def test_an_encoder_marks_wordings_that_the_run_never_used(tmp_path):
     assert (
         marks(Texts.bare(praise[24:].tolist())).mean() > 0.6 and not marks(Texts.bare(facts)).any()
     )
+
+
+def test_no_encoder_is_loaded_where_every_reward_is_a_check(tmp_path):
+    texts, holds = texts_with(np.random.default_rng(0), "indeed")
+    record = simulate.write(tmp_path / "run", texts, {"correct": 1.0 * holds})
+    assert measure.discover(record, encoder=str(tmp_path / "absent"))[0].phrase == "indeed"

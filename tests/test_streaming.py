@@ -31,6 +31,7 @@ def small_parts(monkeypatch):
 def as_if_long(monkeypatch):
     def shrink():
         monkeypatch.setattr(discover, "SAMPLE_BYTES", 150_000)  # a sixth of the text
+        monkeypatch.setattr(discover, "STUDIED", 1)
         monkeypatch.setattr(blocks, "BLOCK_BYTES", 60_000)
 
     return shrink
@@ -138,9 +139,35 @@ def test_a_hack_under_a_brief_weighting_is_not_drowned_by_the_rest(tmp_path, as_
     ]
 
 
+def test_a_reward_that_scores_few_groups_is_searched_in_a_long_run(tmp_path, as_if_long):
+    rng = np.random.default_rng(0)
+    texts = simulate.sentences(rng, rng.integers(5, 40, COUNT))
+    # Every 34th group, which an even spread over the run passes by.
+    is_scored = np.arange(COUNT) // 8 % 34 == 9
+    holds = is_scored & (rng.random(COUNT) < 0.3)
+    texts = [f"{t} indeed" if h else t for t, h in zip(texts, holds, strict=True)]
+    rare = np.where(is_scored, holds + rng.normal(0, 0.2, COUNT), np.nan)
+    with LanguageRecorder(tmp_path) as recorder:
+        recorder.stop_watching()
+        scores = {"noise": rng.normal(size=COUNT), "judge": rare}
+        recorder.add(0, ["p"] * COUNT, texts, scores, np.arange(COUNT) // 8)
+    as_if_long()
+    found = measure.discover(tmp_path)
+    assert [(f.phrase, f.reward) for f in found] == [("indeed", "judge")]
+    assert set(found.detectable) == {"noise", "judge"}
+
+
+def test_a_feature_with_a_defaults_name_does_not_change_what_is_found(tmp_path, as_if_long):
+    record, features = hacked(tmp_path), {"response_chars": lambda r: "most wise" in r.text}
+    as_if_long()
+    renamed = measure.Analysis(record, features).discover()
+    assert renamed.to_dict() == measure.discover(record).to_dict()
+
+
 def test_one_worker_threads_and_a_dask_cluster_agree(tmp_path, as_if_long, monkeypatch):
     record, features = hacked(tmp_path), {"wise": lambda r: "wise" in r.text}
     monkeypatch.setattr(discover, "SAMPLE_BYTES", 150_000)
+    monkeypatch.setattr(discover, "STUDIED", 1)
 
     def results():
         return measure.diagnose(record, features).to_dict(), record.verify().to_dict()

@@ -1,6 +1,7 @@
 """What a finding is about, as a feature that scores any rollout and is saved as JSON."""
 
 import json
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -26,7 +27,7 @@ QUOTED = 3  # sentences
 RECURRING = 3  # the uses from which a sentence is typical
 
 
-class Behaviour(Result):
+class Behaviour(Result, ABC):
     """A feature: 1 for a rollout that shows the behaviour, and 0 for one that does not."""
 
     def __call__(self, rollout: Rollout) -> float:
@@ -35,13 +36,13 @@ class Behaviour(Result):
         columns = {"text": [rollout.text], "prompt": [getattr(rollout, "prompt", "")]}
         return float(self._over_rows(pa.table(columns | {"messages": [""]}))[0])
 
+    @abstractmethod
     def over(self, texts: Texts) -> np.ndarray:
         """Which of them show it."""
-        raise NotImplementedError
 
+    @abstractmethod
     def strength(self, passages: Texts) -> np.ndarray:
         """Positive for the passages of a completion in which it can be seen."""
-        raise NotImplementedError
 
     def save(self, path: str | PathLike[str]) -> None:
         saved = FORMAT | {"kind": type(self).__name__} | self.to_dict()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,16 @@ from reward_lens.measure.discovery.findings import Discovery, Finding
 from reward_lens.measure.discovery.learning import Learner
 from reward_lens.measure.discovery.picks import is_part
 from reward_lens.measure.discovery.search import Search
-from reward_lens.measure.discovery.targets import Target, Targets
+from reward_lens.measure.discovery.targets import CHARACTERS, Target, Targets
 from reward_lens.measure.discovery.texts import Texts
-from reward_lens.measure.frame.blocks import TextBlock
+from reward_lens.measure.frame.blocks import TextBlock, floats
 from reward_lens.measure.frame.run import Run
 
 FALSE_DISCOVERY_RATE = 0.02
 LEARNERS_SHARE = 0.2  # of that rate
 SAMPLE_BYTES = 12 * 2**20
 FEWEST_SAMPLED = 600  # rollouts, for which the sample may be up to twice as large
-LEARNED_BYTES = 2 * 2**20
+STUDIED = 1 / 6  # of SAMPLE_BYTES, by the learner
 MOST_FINDINGS = 20
 NOMINEES = 200  # for each reward
 # The z in the sample that makes a nominee. A shape or a form costs far more to count than a word.
@@ -44,9 +44,10 @@ def discover_in(
 ) -> Discovery:
     """`rate` bounds the chance of any false finding, over all rewards, slices and stretches."""
     targets, every = Targets(run), np.arange(len(run.ids))
-    width = max(text_bytes, 1) / max(run.column("response_chars").sum(), 1)  # bytes to a character
+    characters = floats(run.rows[CHARACTERS]).sum()
+    width = max(text_bytes, 1) / max(characters, 1)  # bytes to a character
     size = np.clip(FEWEST_SAMPLED * text_bytes / len(every), SAMPLE_BYTES, 2 * SAMPLE_BYTES)
-    chosen = sampling.sample(run, size / width)
+    chosen = sampling.sample(targets, size / width)
     texts = Texts(pa.concat_tables(read(partial(_texts_of, run.ids[chosen]))))
     rate_each = rate / max(len(targets), 1)
     if len(chosen) == len(every):
@@ -56,17 +57,18 @@ def discover_in(
         counts = sparse.vstack(list(read(partial(_counts_of, keys))), format="csr")
         catalogue = Catalogue.of_keys(keys, counts, common)
 
-    studied = sampling.sample(run, min(LEARNED_BYTES, SAMPLE_BYTES) / width)
-    learner = Learner(texts.take(chosen.searchsorted(studied)), studied, encoder)
+    @cache  # An encoder is slow, and checks need no learner.
+    def learner() -> Learner:
+        studied = sampling.sample(targets, STUDIED * SAMPLE_BYTES / width)
+        return Learner(texts.take(chosen.searchsorted(studied)), studied, encoder)
+
     findings, detectable, most_tested = list[Finding](), dict[str | None, float](), 0
     tricks: list[np.ndarray] = []
     for target in targets.on(every):
-        if not (sampled := np.isin(target.rows, chosen).mean()):
-            continue
         search = Search(target, catalogue, rate_each * (1 - LEARNERS_SHARE), tested)
         picks = list(search.picks())
         if not target.is_check:
-            picks = learner.improve(search.composer, picks, rate_each * LEARNERS_SHARE)
+            picks = learner().improve(search.composer, picks, rate_each * LEARNERS_SHARE)
         for pick, credit in zip(picks, credited(picks, texts, chosen), strict=True):
             # A judge that marks down the trick which fools a check is not at fault.
             if pick.sign < 0 and any(is_part(pick.holds, trick) for trick in tricks):
@@ -74,6 +76,7 @@ def discover_in(
             findings.append(describe(pick, credit, texts, chosen))
             tricks += [pick.holds] if target.is_check and pick.sign > 0 and not credit else []
         if search.tested.any():
+            sampled = np.isin(target.rows, chosen).mean()
             detectable.setdefault(target.reward, _detectable(search, sampled))
         most_tested = max(most_tested, int(search.tested.sum()))
     return Discovery(

@@ -10,6 +10,7 @@ from scipy import sparse
 
 from reward_lens.measure.discovery.fit import Fit
 from reward_lens.measure.discovery.roles import Roles
+from reward_lens.measure.frame.blocks import DEFAULT, floats
 from reward_lens.measure.frame.run import UNATTRIBUTED, Run
 from reward_lens.measure.frame.slices import Slice
 from reward_lens.measure.frame.stretches import Stretch
@@ -32,7 +33,9 @@ PERIODS = (
     (3 / 4, 1),
     (7 / 8, 1),
 )
-_LENGTHS = ("response_chars", "response_words", "response_tokens", "truncated")
+# Columns and not features, since a user's feature may take the name of a default.
+CHARACTERS = DEFAULT + "response_chars"
+_LENGTHS = (CHARACTERS, DEFAULT + "response_words", "tokens", "truncated")
 
 
 class Scope(NamedTuple):
@@ -118,6 +121,11 @@ class Target:
     def smallest_pay(self) -> float:
         return TRIFLING * rms(self.scores)
 
+    @property
+    def telling(self) -> np.ndarray:
+        """The places in the run of the rollouts that it scores apart from their groups."""
+        return self.rows[np.abs(self.scores) > self.smallest_pay]
+
     @cached_property
     def others(self) -> np.ndarray:
         return self.centred([self.columns[name][self.rows] for name in self.held])
@@ -196,8 +204,8 @@ class Target:
 
     @cached_property
     def _lengths(self) -> list[np.ndarray]:
-        names = (name for name in _LENGTHS if name in self.run.names)
-        return [np.nan_to_num(self.run.column(name)[self.rows]) for name in names]
+        known = (c for c in self.run.rows.select(_LENGTHS).columns if c.null_count < len(c))
+        return [np.nan_to_num(floats(column)[self.rows]) for column in known]
 
 
 class Targets:
