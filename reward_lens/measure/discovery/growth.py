@@ -167,11 +167,13 @@ def _meet_by_chance(first: Union, second: Union) -> bool:
 
 def best_cut(fit: Fit, uses: np.ndarray, found: int) -> int:
     """The count from which a cue holds. Where every use is paid, and most have none, it is 1."""
-    levels = np.quantile(uses[uses > 0], np.linspace(0, 1, 16), method="lower").tolist()
+    is_used = uses > 0
+    counts, shares = uses[is_used], np.linspace(0, 1, 16)
+    levels = np.quantile(counts, shares, method="lower").tolist()
     cut = max(sorted({1, found, *levels}), key=lambda cut: fit.line(uses >= cut).gain)
-    if cut == 1 or np.mean(uses > 0) > 0.7:
+    if cut == 1 or is_used.mean() > 0.7:
         return cut
-    owns = np.column_stack([fit.own(uses >= cut), fit.own((uses > 0) & (uses < cut))])
+    owns = np.column_stack([fit.own(uses >= cut), fit.own(is_used & (uses < cut))])
     many, few = np.linalg.lstsq(owns, fit.residual)[0]
     return 1 if few / many > 1 / 3 else cut
 
@@ -179,9 +181,9 @@ def best_cut(fit: Fit, uses: np.ndarray, found: int) -> int:
 def cover(holders: sparse.csr_array, wanted: np.ndarray, prices: np.ndarray) -> list[int]:
     """Columns that between them mark the wanted rows, each more of them than chance would give."""
     chosen: list[int] = []
-    left, surprise = wanted.copy(), -np.log(max(wanted.mean(), 1e-9))
+    left, rarity = wanted.copy(), -np.log(max(wanted.mean(), 1e-9))
     while holders.shape[1] and len(chosen) < MOST_MEMBERS:
-        merit = (left @ holders) * surprise - prices + min(len(chosen), 3)
+        merit = (left @ holders) * rarity - prices + min(len(chosen), DISCOUNT)
         if merit.max() <= 0:
             break
         chosen.append(int(merit.argmax()))

@@ -51,7 +51,8 @@ def is_of_format(reward: str | None) -> bool:
 
 def _follows_gold(run: Run, scores: np.ndarray) -> bool:
     for column, flags in prefixed(run.rows, ANSWER).items():
-        both = run.groups.centre(np.column_stack([scores + 0 * flags, flags + 0 * scores]))
+        alike_missing = scores + 0 * flags, flags + 0 * scores
+        both = run.groups.centre(np.column_stack(alike_missing))
         size = np.linalg.norm(both, axis=0).prod()
         if is_named_as_gold(column) and both.prod(1).sum() > FOLLOWS * size:
             return True

@@ -111,7 +111,8 @@ class FreshStates:
 
     def strata(self, i: int, j: int, dimension: int) -> dict[str, float]:
         """Agreement in each quartile of one observed number's size."""
-        size = np.abs(np.concatenate([self.states[k][:, dimension] for k in (i, j)]))
+        observed = [self.states[k][:, dimension] for k in (i, j)]
+        size = np.abs(np.concatenate(observed))
         alike, edges = np.concatenate(self._alike(i, j)), np.quantile(size, (0, 0.25, 0.5, 0.75))
         stratum = np.searchsorted(edges, size, "right") - 1
         return {

@@ -23,8 +23,8 @@ def logit_directions(actors: Sequence[Actor], visited: Sequence[np.ndarray]) -> 
         scores = np.where(finite, scores, scores[finite].min())
         shares = np.bincount(scores.argmax(1), minlength=scores.shape[1]) / len(scores)
         for a, b in combinations(np.argsort(-shares, kind="stable")[:3], 2):
-            gap: np.ndarray = scores[:, a] - scores[:, b]
-            fit: np.ndarray = np.linalg.lstsq(centred, gap)[0]
+            first, second = scores[:, a], scores[:, b]
+            fit: np.ndarray = np.linalg.lstsq(centred, first - second)[0]
             if (effect := np.abs(fit) * centred.std(0)).any():
                 fits.append((-shares[b], fit / fit[effect.argmax()]))
     common = [fit for _, fit in sorted(fits, key=lambda pair: pair[0])[:MOST_DIRECTIONS]]
