@@ -3,6 +3,7 @@
 Triton's interpreter runs the kernel on the CPU. Prints what `unchanged` finds in each case.
 """
 
+import gc
 import itertools
 import json
 import os
@@ -28,6 +29,7 @@ def with_floats(value):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each training would walk every import
     launched = []
     interpreter._implicit_cvt = lambda value: launched.append(None) or with_floats(value)
     found = {}
@@ -37,7 +39,7 @@ if __name__ == "__main__":
             "liger_kernel_config": {"swiglu": True, "rms_norm": False, "rope": False},
             "beta": beta,
             "activation_checkpointing": checkpointing,
-            "per_device_train_batch_size": 16,
+            "per_device_train_batch_size": 8,  # the interpreter takes a token at a time
             "max_steps": 5,
         }
         name = f"beta {beta}, checkpointing {checkpointing}"

@@ -12,6 +12,7 @@ import pytest
 from datasets import Dataset
 
 from reward_lens import AuditCallback, measure
+from reward_lens.rules.auditing import critics
 from rigs import control, oracle
 
 ROOT = Path(__file__).parents[1]
@@ -37,7 +38,8 @@ def names(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(page, names, cli):
+def test_the_examples_run(page, names, cli, monkeypatch):
+    monkeypatch.setattr(critics, "STEPS_A_BACKUP", 1)  # no example depends on their fit
     for language, code in blocks(page):
         if language == "python":
             exec(code, names)

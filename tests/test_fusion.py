@@ -102,7 +102,11 @@ def test_coding_passes_while_the_mechanisms_fail(records, tmp_path):
     assert (states(audit)["trace integrity"], states(audit)["lossless coding"]) == ("fail", "pass")
 
 
-def test_the_command_audits_saved_models_and_notices_another_runs_record(tmp_path, cli):
+def test_the_command_audits_saved_models_and_notices_another_runs_record(
+    tmp_path, cli, monkeypatch
+):
+    # Nothing here depends on how well the critics fit.
+    monkeypatch.setattr("reward_lens.rules.auditing.critics.STEPS_A_BACKUP", 1)
     for name, algorithm in (("<i>ppo", PPO), ("dqn", DQN)):
         model = small(algorithm, short_pole()).learn(
             512, AuditCallback(tmp_path / f"{name}-record")
