@@ -26,7 +26,8 @@ def sample(targets: Targets, characters: float) -> np.ndarray:
     for telling in (target.telling for target in targets.on(rows)):
         if not is_kept[telling].any():
             is_kept[telling[:LARGEST_GROUP]] = True
-        own = np.unique(groups.index[telling[is_kept[telling]]])
+        kept = telling[is_kept[telling]]
+        own = np.unique(groups.index[kept])
         first = own[np.argsort(turn[own], kind="stable")[:FIRST_GROUPS]]
         place[first] = np.minimum(place[first], np.arange(len(first)))
     order = np.lexsort((turn, place))
