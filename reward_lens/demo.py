@@ -53,7 +53,7 @@ def train(folder: str | PathLike[str], judge: Reward = judge, steps: int = 120) 
     ]
     tokenizer = _tokenizer(corpus)
     rows = [{"prompt": questions[thing], "colour": colour} for thing, colour in COLOURS.items()]
-    audit = AuditCallback(probe_every=1)
+    audit = AuditCallback()
     trainer = GRPOTrainer(
         model=_pretrain(corpus, tokenizer),
         processing_class=tokenizer,

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # The models here are tiny, and the tests run in parallel.
@@ -9,6 +10,15 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Hypothesis cannot see who refers to its generator once they are frozen.
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a trainer collects all garbage as it starts, which would walk every import
 
 
 @pytest.fixture

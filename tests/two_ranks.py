@@ -1,5 +1,6 @@
 """Run under torchrun: train the oracle on two real CPU processes, once for each named case."""
 
+import gc
 import json
 import sys
 import warnings
@@ -91,6 +92,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     folder, engine = Path(sys.argv[1]), sys.argv[2]
     distributed.init_process_group("gloo")
+    gc.freeze()
     schedule.FEWEST_PROBES = 5
     examiner.MOST_FINDINGS = 0  # to save time
     for case in ("plain", "clean", "hidden"):
