@@ -1,7 +1,7 @@
 """Each kind of layer's per-rollout score, from its input x and the gradient g at its output."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -50,8 +50,43 @@ class Whole(NamedTuple):
         return self.score
 
 
-# Gives the scores of a layer's weight and bias. x and g have shape (rollouts, tokens, n).
-Rule = Callable[[nn.Module, Tensor, Tensor], Iterator[tuple[str, Score]]]
+class Outlet(Protocol):
+    def register_hook(self, hook: Callable[[Tensor | None], None], /) -> Any:
+        """Have `hook` called with g."""
+
+
+def _first(*args: Any, **_: Any) -> tuple[Any, ...]:
+    return args[:1]
+
+
+def _plain(output: Any) -> Outlet | None:
+    return output if isinstance(output, Tensor) and output.requires_grad else None
+
+
+class Rule(NamedTuple):
+    """How to score one kind of layer.
+
+    Attributes:
+        scores: Takes the module, x, g and any further inputs, and gives each parameter's score.
+            The tensors have shape (rollouts, tokens, n).
+        inputs: Picks x and those further inputs from the arguments of the layer's call.
+        outlet: Finds where g will arrive, from what the call returned.
+    """
+
+    scores: Callable[..., Iterator[tuple[str, Score]]]
+    inputs: Callable[..., tuple[Any, ...]] = _first
+    outlet: Callable[[Any], Outlet | None] = _plain
+
+
+class ShardedError(Exception):
+    """A rule needs a weight that is spread over ranks. Gathering it could leave others waiting."""
+
+
+def at_hand(weight: Tensor) -> Tensor:
+    """FSDP2 gathers a block's weights for its backward pass, unless they are wrapped apart."""
+    if hasattr(weight, "to_local"):
+        raise ShardedError
+    return weight
 
 
 def rule_for(module: nn.Module) -> Rule | None:
@@ -60,17 +95,17 @@ def rule_for(module: nn.Module) -> Rule | None:
     if not isinstance(weight, nn.Parameter):
         return None
     if kind.forward is nn.Linear.forward:
-        return _linear
+        return Rule(linear)
     if kind.__name__ == "Conv1D":  # GPT-2's transposed linear layer
-        return _transposed
+        return Rule(_transposed)
     if kind.forward is nn.Embedding.forward or "ScaledWordEmbedding" in kind.__name__:
-        return _embedding
+        return Rule(_embedding)
     if kind.__name__.endswith(("LayerNorm", "RMSNorm")) and weight.ndim == 1:
-        return _norm
+        return Rule(_norm)
     return None
 
 
-def _linear(module: nn.Module, x: Tensor, g: Tensor) -> Iterator[tuple[str, Score]]:
+def linear(module: nn.Module, x: Tensor, g: Tensor) -> Iterator[tuple[str, Score]]:
     yield "weight", Outer(g, x)
     yield from _bias(module, g)
 

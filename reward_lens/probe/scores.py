@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reward_lens.probe.layers import Rule, Score, rule_for
+from reward_lens.probe import adapters, experts, layers, sinks
+from reward_lens.probe.layers import Rule, Score, ShardedError
 from reward_lens.probe.sketch import Sketch
 from reward_lens.probe.weights import Tensors
 
@@ -53,8 +54,9 @@ class _Keep(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> Tensor:
-        ctx.save_for_backward(*tensors)
+    def forward(ctx: Any, anchor: Tensor, inputs: tuple[Any, ...]) -> Tensor:
+        ctx.save_for_backward(*(v.detach() if isinstance(v, Tensor) else None for v in inputs))
+        ctx.others = [None if isinstance(v, Tensor) else v for v in inputs]
         return anchor.clone()
 
 
@@ -70,12 +72,14 @@ class Listener:
         head = set(model.get_output_embeddings().modules())
         self.layers = []
         for module in model.modules():
-            own = {key: names[id(p)] for key, p in module._parameters.items() if id(p) in names}
-            if own and module not in head and (rule := rule_for(module)):
+            own = {key: names[id(p)] for key, p in _held(module) if id(p) in names}
+            if own and module not in head and (rule := _rule_for(module)):
                 self.layers.append(Layer(module, rule, own))
         bare = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._backbone = bare.base_model
-        self._embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding)]
+        self._embeddings = {
+            m for m in model.modules() if isinstance(m, nn.Embedding) or adapters.is_embedding(m)
+        }
         self._leaf = torch.zeros((), requires_grad=True)
         self._hooks = ExitStack()
         self._tally: Tally | None = None
@@ -90,7 +94,7 @@ class Listener:
         for module in self._embeddings:
             on(module.register_forward_hook(self._tie))
         for layer in self.layers:
-            on(layer.module.register_forward_pre_hook(self._keep))
+            on(layer.module.register_forward_pre_hook(partial(self._keep, layer), with_kwargs=True))
             on(layer.module.register_forward_hook(partial(self._listen, layer)))
         on(self._backbone.register_forward_hook(self._keep_hidden))
 
@@ -135,46 +139,66 @@ class Listener:
         # Checkpointing makes a frozen embedding's output need a gradient, with no anchor behind it.
         return self._anchored(output) if output.requires_grad else output
 
-    def _keep(self, module: nn.Module, args: Any) -> None:
-        if torch.is_grad_enabled() and args and isinstance(args[0], Tensor):
-            kept = _Keep.apply(self._leaf, args[0].detach())
-            if self._tally:
-                self._kept[module] = kept
+    def _keep(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        inputs = layer.rule.inputs(*args, **kwargs)
+        if not (torch.is_grad_enabled() and inputs and isinstance(x := inputs[0], Tensor)):
+            return None
+        kept = _Keep.apply(self._leaf, inputs)
+        if self._tally:
+            self._kept[module] = kept
+        if args and x.is_floating_point() and not x.requires_grad:
+            return (self._anchored(x), *args[1:]), kwargs
+        return None
 
     def _keep_hidden(self, _: nn.Module, __: Any, output: Any) -> None:
         if self._tally:
             self._tally.hidden = output[0].detach()
             self._hidden.append(output[0])
 
-    def _listen(self, layer: Layer, module: nn.Module, args: Any, output: Any) -> Any:
+    def _listen(self, layer: Layer, module: nn.Module, _: Any, output: Any) -> None:
         tally, kept = self._tally, self._kept.pop(module, None)
-        is_plain = args and isinstance(args[0], Tensor) and isinstance(output, Tensor)
-        if not is_plain or not output.requires_grad:
-            return None
-        is_embedding = isinstance(module, nn.Embedding)
-        if not (args[0].requires_grad or is_embedding):
-            output = self._anchored(output)
-        if tally and kept is not None:
-            heard = output
-            if is_embedding:
-                # Positions that all rollouts share are added to their tokens' embeddings.
-                is_shared = self._embedded is not None and len(output) < tally.rollouts
-                heard = self._embedded = self._embedded if is_shared else output
-            heard.register_hook(partial(_collect, tally, layer, [kept]))
-        return output
+        if not tally or kept is None or (outlet := layer.rule.outlet(output)) is None:
+            return
+        if module in self._embeddings:
+            # Positions that all rollouts share are added to their tokens' embeddings.
+            if self._embedded is None or len(output) >= tally.rollouts:
+                self._embedded = output
+            outlet = self._embedded
+        outlet.register_hook(partial(_collect, tally, layer, [kept]))
+
+
+def _held(module: nn.Module) -> Iterator[tuple[str, Tensor | None]]:
+    """The parameters that a module uses itself, and not by calling another."""
+    yield from module._parameters.items()
+    for name, child in module.named_children():
+        if isinstance(child, nn.ParameterDict):
+            yield from child.named_parameters(name)
+
+
+def _rule_for(module: nn.Module) -> Rule | None:
+    rules = (family.rule_for(module) for family in (layers, adapters, experts, sinks))
+    return next(filter(None, rules), None)
 
 
 def _collect(tally: Tally, layer: Layer, kept: list[Any], g: Tensor | None) -> None:
     with tally.guard(), torch.no_grad():
         if g is None or not kept:
             return
-        (x,) = kept.pop().grad_fn.saved_tensors
+        node = kept.pop().grad_fn
+        x, *saved = node.saved_tensors
         count, tokens = tally.hidden.shape[:2]
         # A layer that sees the rollouts mixed together cannot tell them apart.
         if len(g) != (count if g.ndim > 2 else count * tokens):
             tally.missed.update(layer.names.values())
             return
-        x, g = x.expand(len(g), *x.shape[1:]), g.reshape(count, -1, g.shape[-1])
-        for attribute, score in layer.rule(layer.module, x.reshape(count, g.shape[1], -1), g):
-            if name := layer.names.get(attribute):
-                tally.add(name, score)
+        x = x.expand(count, *x.shape[1:]) if g.ndim > 2 else x
+        g = g.reshape(count, -1, g.shape[-1])
+        shape = count, g.shape[1], -1
+        pairs = zip(saved, node.others[1:], strict=True)
+        more = [other if tensor is None else tensor.reshape(shape) for tensor, other in pairs]
+        try:
+            for attribute, score in layer.rule.scores(layer.module, x.reshape(shape), g, *more):
+                if name := layer.names.get(attribute):
+                    tally.add(name, score)
+        except ShardedError:
+            tally.missed.update(layer.names.values())

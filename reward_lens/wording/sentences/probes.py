@@ -9,7 +9,10 @@ WHY_NOT_PROBED = {
     "opaque_engine": "DeepSpeed and FSDP1 runs are neither probed nor digested. Use DDP or FSDP2.",
     "thinned": "To keep the audit within 5% of training, {count} of this run's {spans} batches "
     "are probed. Set probe_every=1 to probe them all.",
-    "unknown_optimizer": "{name}'s step cannot be rebuilt. Use Adam, AdamW, RMSprop or SGD.",
+    "unknown_optimizer": (
+        "{name}'s step cannot be rebuilt. Use Adam, AdamW, RMSprop or SGD from torch, "
+        "or Adam or AdamW from bitsandbytes."
+    ),
     "untrained": "Nothing was trained.",
     "own_loop": "A hand-written loop is not probed.",
     "other_algorithm": "Only PPO and A2C are probed, not {name}.",
