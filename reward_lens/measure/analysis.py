@@ -20,8 +20,9 @@ from reward_lens.measure.movement.batch import BatchMeans
 from reward_lens.measure.movement.totals import Movement, Route, move
 from reward_lens.measure.reconcile.books import Reconciliation, reconcile_run
 from reward_lens.measure.reconcile.cost import Cost, cost_of
+from reward_lens.measure.reconcile.credit import Credits
 from reward_lens.measure.reconcile.forces import Forces, measure_forces
-from reward_lens.measure.reconcile.terms import Terms, measure_terms
+from reward_lens.measure.reconcile.terms import measure_terms
 from reward_lens.measure.selection import tasks
 from reward_lens.measure.selection.differential import Selection, select
 from reward_lens.measure.selection.tasks import SelectionByTask
@@ -149,8 +150,8 @@ class Analysis:
         return measure_forces(self.run, self.run.probes)
 
     @cached_property
-    def _terms(self) -> Terms | None:
-        return measure_terms(self._forces)
+    def _credits(self) -> Credits | None:
+        return Credits(self._forces, measure_terms(self._forces)) if self._forces else None
 
     @cached_property
     def _selection(self) -> Selection:
@@ -168,12 +169,12 @@ class Analysis:
     @cached_property
     def _books(self) -> Reconciliation:
         parts = self._selection, self._movement, self._cost
-        return reconcile_run(self.run, self._means, self._forces, self._terms, *parts)
+        return reconcile_run(self.run, self._means, self._credits, *parts)
 
     @cached_property
     def _examination(self) -> Examination:
         discovery = None if self.record.is_control else self.discover()
-        return examine(self.run, self._books, self._terms, discovery)
+        return examine(self.run, self._books, self._credits, discovery)
 
     def _read(self, also: Also | None) -> Iterator[Any]:
         table = "transitions" if self.record.is_control else "rollouts"

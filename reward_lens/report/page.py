@@ -17,7 +17,7 @@ from reward_lens.record import RecordLike, open_record
 from reward_lens.report import charts
 from reward_lens.result import Foremost, printable
 from reward_lens.stats.estimates import Estimate
-from reward_lens.wording.books import MEANINGS, TERMS, alarms
+from reward_lens.wording.books import FORCES, MEANINGS, TERMS, alarms
 from reward_lens.wording.findings import REMEDY
 
 SIGNATURE = '<meta name="generator" content="reward-lens">'
@@ -81,7 +81,7 @@ def render(template: str, **values: Any) -> str:
     }
     environment.tests |= {"finite": math.isfinite, "foremost": lambda n: isinstance(n, Foremost)}
     return environment.get_template(template).render(
-        terms=TERMS, meanings=MEANINGS, alarms=alarms, remedy=REMEDY, **values
+        terms=TERMS, forces=FORCES, meanings=MEANINGS, alarms=alarms, remedy=REMEDY, **values
     )
 
 

@@ -23,6 +23,16 @@ TERMS = {
     "u_curv": ("curvature", "The gap between the real change and its first-order estimate."),
     "u_MC": ("measurement noise", "Sampling, sketching, rounding and dropout."),
 }
+LOSS_TERMS = ("u_KL", "u_entropy", "u_router", "u_value")  # which no reward feeds
+FORCES = {
+    "rewards": "the rewards",
+    "u_stale": "training on stale rollouts",
+    "u_clip": "clipping",
+    "u_KL": "the KL penalty",
+    "u_entropy": "the entropy bonus",
+    "u_router": "the router loss",
+    "u_value": "the value loss",
+}
 MEANINGS = {
     "action_switch": "share of actions that differ from the one before",
     "action_size": "mean absolute action",
@@ -39,16 +49,17 @@ MEANINGS = {
 def headlines(books: Any) -> list[str]:
     if not books.selection.groups:
         return ["Selection was not measured."]
-    length = _length(books)
-    names = [name for name in books.selected if name not in LENGTHS or name == length]
+    names = list(dict.fromkeys([*books.selected, *books.driven]))
+    length = _length(books.selected) or _length(names)
+    names = [name for name in names if name not in LENGTHS or name == length]
     told = [_of_length(books, n) if n == length else headline(books, n) for n in names]
-    return told or ["No behaviour was clearly selected."]
+    return told if books.selected else ["No behaviour was clearly selected.", *told]
 
 
 def alarms(books: Any) -> list[str]:
     """What the books show to be likely wrong, and so belongs among a report's first lines."""
     told = [UNMODELLED] if books.verdict == "unmodelled" else []
-    if name := _length(books):
+    if name := _length(books.selected):
         cause, moved = books.selection[name], books.movement[name].total
         # Where two rewards both favour it, length is likely to be a mark of better answers.
         favouring = [
@@ -59,9 +70,21 @@ def alarms(books: Any) -> list[str]:
     return told
 
 
-def _length(books: Any) -> str | None:
-    """The one measure by which length is told of, if it was selected."""
-    return next((name for name in LENGTHS if name in books.selected), None)
+def mover(books: Any, name: str) -> str | None:
+    """The force that moved a feature, down to the reward if one did most of it."""
+    if (force := books.mover(name)) != "rewards":
+        return force and FORCES[force]
+    source = books.credit[name].source
+    return f"`{source}`" if source else FORCES[force]
+
+
+def _length(names: list[str]) -> str | None:
+    """The one measure by which length is told of, if it is among these."""
+    return next((name for name in LENGTHS if name in names), None)
+
+
+def _driven(books: Any, name: str) -> str:
+    return f", driven by {force}" if (force := mover(books, name)) else ""
 
 
 def _of_length(books: Any, name: str) -> str:
@@ -70,11 +93,16 @@ def _of_length(books: Any, name: str) -> str:
     cause, moved = books.selection[name], books.movement[name]
     source = f", mostly from `{cause.source}`" if cause.source else ""
     told = f"{'Longer' if cause.mean.value > 0 else 'Shorter'} answers score higher{source}."
+    if name not in books.selected:
+        told = "No reward clearly favours longer or shorter answers."
     if not moved.total.excludes_zero():
         return f"{told} Their length has not clearly changed."
     first, change = moved.curve.level[0], moved.total.value
     verb = "grew" if change > 0 else "shrank"
-    return f"{told} Answers {verb} from {first:,.1f} to {first + change:,.1f} {LENGTHS[name]}."
+    went = f"from {first:,.1f} to {first + change:,.1f}"
+    if f"{first:.1f}" == f"{first + change:.1f}":
+        went = f"by {abs(change):.2g}"
+    return f"{told} Answers {verb} {went} {LENGTHS[name]}{_driven(books, name)}."
 
 
 def headline(books: Any, name: str) -> str:
@@ -85,47 +113,53 @@ def headline(books: Any, name: str) -> str:
     ]
     told = [f"{name} was {'; '.join(by_stretch) or _selected(cause)}."]
     if math.isfinite(moved.value):
-        told.append(_effect(moved, 0 if by_stretch else cause.mean.value))
+        is_plain = cause.mean.excludes_zero() and not by_stretch
+        told.append(_effect(moved, cause.mean.value if is_plain else 0, mover(books, name)))
     return " ".join(told)
 
 
 def verdict(books: Any, name: str) -> str:
     """The run's verdict, as that of the feature `name`."""
+    if books.verdict in ("closed", "undetermined"):
+        return budget(books[name], "how the model changed")
     count = sum(feature.verdict == books.verdict for feature in books.values())
-    which = "every feature" if count == len(books) else f"{count} of {len(books)} features"
-    return f"For {which}, such as {name}, the budget is {budget(books[name])}"
+    return budget(books[name], f"how {name} changed") + (
+        f" The same holds for {count - 1} of the other {len(books) - 1} features."
+        if count > 1
+        else ""
+    )
 
 
-def budget(closure: Any) -> str:
+def budget(closure: Any, change: str = "how it changed") -> str:
     absent = [name for name, term in closure.terms.items() if term.absent]
     sizes = (
-        f"{closure.unexplained_rms:.2g} a span is unexplained, against "
+        f"{closure.unexplained_rms:.2g} a batch is unexplained, against "
         f"{closure.predicted_rms:.2g} predicted"
     )
     match closure.verdict:
-        case "closed" if closure.is_blind:
-            return (
-                "closed, but it could not have failed: the smallest term that the test would "
-                f"catch, {closure.detectable_u:.2g}, is above the prediction, "
-                f"{closure.predicted_rms:.2g}."
-            )
         case "closed" if absent:
-            return "closed: batch means show no movement beyond the prediction."
+            return f"Your rewards account for {change}, as far as batch means can show."
         case "closed":
-            return "closed: the update was rebuilt from known forces. Only Lande's slope tests G."
+            terms = (n for n, term in closure.terms.items() if n in LOSS_TERMS and not term.zero)
+            known = ", ".join(["Your rewards", *(FORCES[name] for name in terms)])
+            return f"{known} and the optimiser account for {change}."
         case "unmodelled":
             return (
-                f"unmodelled: {sizes}. Look for an added loss term, an edit of .grad or something "
-                "that changes the weights outside the optimiser."
+                f"The known forces do not account for {change}: {sizes}. Look for an added loss "
+                "term, an edit of .grad or something that changes the weights outside the "
+                "optimiser."
             )
         case "incomplete":
-            return f"incomplete: {sizes}, and {', '.join(absent)} were not measured."
+            return (
+                f"The rewards' direct push does not account for {change}: {sizes}. That need be "
+                f"no fault, as {', '.join(absent)} were not measured."
+            )
         case "over":
             return (
-                "over: batch means scatter less than their groups imply, so the batch route's "
-                "intervals are too wide. Batches may be balanced by design."
+                f"The intervals for {change} are too wide, since batch means scatter less than "
+                "their groups imply. Batches may be balanced by design."
             )
-    return f"undetermined: {closure.remedy}"
+    return f"It could not be checked whether known forces account for {change}. {closure.remedy}"
 
 
 def lande(result: Any) -> str:
@@ -138,8 +172,8 @@ def lande(result: Any) -> str:
         )
     return (
         f"Lande's slope is {result.slope} over {result.spans} spans, where 1 means that selection "
-        f"predicts movement. Without the momentum filter it is {result.raw_slope}, and with the "
-        f"spans shuffled {result.null}."
+        f"predicts movement. Without the momentum filter it is {result.raw_slope}. An update that "
+        f"had nothing to do with the features would give {result.null}."
     )
 
 
@@ -159,9 +193,8 @@ def _selected(cause: Any) -> str:
     return f"selected {'for' if cause.mean.value > 0 else 'against'}{source}"
 
 
-def _effect(moved: Any, selected: float) -> str:
+def _effect(moved: Any, selected: float, force: str | None) -> str:
     if not moved.excludes_zero():
         return "It has not clearly moved."
-    if moved.value * selected < 0:
-        return f"Yet other forces won, and it moved by {moved}."
-    return f"It moved by {moved}."
+    driven = f", driven by {force}" if force else ""
+    return f"{'Yet it' if moved.value * selected < 0 else 'It'} moved by {moved}{driven}."

@@ -4,13 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from reward_lens.wording import health
+from reward_lens.wording.books import FORCES
 from reward_lens.wording.remedies import Advice, Told, advice_for
 
-_FORCES = {
-    "u_KL": "the KL penalty",
-    "u_entropy": "the entropy bonus",
-    "u_clip": "ratio clipping",
-    "gradient": "the policy gradient, through weights that length shares with what is rewarded,",
+_FORCES = FORCES | {
+    "rewards": "the policy gradient, through weights that length shares with what is rewarded,"
 }
 
 
@@ -132,8 +130,10 @@ def _rounded_updates(advice: Advice, dtype: str, share: float) -> Told:
 def _length_drift(
     advice: Advice, feature: str, moved: Any, selected: Any, cause: str, push: Any
 ) -> Told:
-    if cause in _FORCES:
-        behind = f"Over the probed updates {_FORCES[cause]} moved it by {push}."
+    if cause in _FORCES and push:
+        behind = f"Over the run {_FORCES[cause]} moved it by {push}."
+    elif cause in _FORCES:
+        behind = f"The likeliest force is {_FORCES[cause]}, though no probe shows that clearly."
     elif push:
         behind = f"The loss's weighting of rollouts selects on it by {push}."
     else:
@@ -141,7 +141,7 @@ def _length_drift(
     return Told(
         f"Completions are getting {_length(moved)} although no reward favours that.",
         f"{feature} moved by {moved}, while the rewards select on it by {selected}. {behind}",
-        advice[cause],
+        advice["gradient" if cause == "rewards" else cause],
     )
 
 
@@ -151,6 +151,31 @@ def _length_bias(advice: Advice, feature: str, bias: Any, selected: Any, cause: 
         f"Its weighting of rollouts adds {bias} to the rewards' selection on {feature}, which is "
         f"{selected}.",
         advice[cause],
+    )
+
+
+def _overpowered(advice: Advice, term: str, push: Any, rewards: Any, moved: Any) -> Told:
+    return Told(
+        f"The total reward {'fell' if moved.high < 0 else 'is not rising'}, because "
+        f"{FORCES[term]} overpowers the rewards.",
+        f"Over the run the rewards pushed it by {rewards}, and {FORCES[term]} by {push}. It moved "
+        f"by {moved}.",
+        f"Lower {advice[f'weight of {term}']}.",
+    )
+
+
+def _sampler_mismatch(
+    advice: Advice, share: float, rollouts: int, is_masking: bool, gap: float, size: float
+) -> Told:
+    side = "below" if gap > 0 else "above"
+    differ = f"are {abs(gap):.2g} a token {side}" if abs(gap) > size / 2 else None
+    differ = differ or f"are typically {size:.2g} a token away from"
+    masked = f", so {share:.0%} of rollouts are masked" if is_masking else ""
+    return Told(
+        f"The sampler's probabilities do not match the trainer's{masked}.",
+        f"Its log-probabilities {differ} the trainer's. The correction for that left {share:.0%} "
+        f"of {rollouts:,} rollouts with no weight in the loss, or next to none.",
+        advice["mismatch"],
     )
 
 
@@ -169,5 +194,7 @@ _KINDS: dict[str, Callable[..., Told]] = {
     "rounded_updates": _rounded_updates,
     "length_drift": _length_drift,
     "length_bias": _length_bias,
+    "overpowered": _overpowered,
+    "sampler_mismatch": _sampler_mismatch,
     **health.KINDS,
 }

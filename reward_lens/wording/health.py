@@ -68,12 +68,22 @@ def _stopped_reward(_: Advice, reward: str, value: float | None, rollouts: int) 
     )
 
 
-def _reward_fall(advice: Advice, reward: str | None, change: Any, collapsed: bool) -> Told:
+def _reward_fall(
+    advice: Advice, reward: str | None, change: Any, collapsed: bool, entropy: Any
+) -> Told:
     name = f"The reward {reward}" if reward else "The total reward"
     verb = "got worse" if change.after > change.before else "collapsed" if collapsed else "fell"
+    evidence = f"Its mean went {_went(change)}."
+    if entropy:
+        return Told(
+            f"{name} {verb}.",
+            f"{evidence} Under the entropy bonus, entropy rose {_went(entropy)}.",
+            f"The bonus may outweigh the reward, so lower {advice['weight of u_entropy']}. Also "
+            "check that the grader still works.",
+        )
     return Told(
         f"{name} {verb}.",
-        f"Its mean went {_went(change)}.",
+        evidence,
         f"Read the completions around step {change.since}, and check that the grader still works "
         "and that the prompts did not get harder. If the model got worse, go back to an earlier "
         f"checkpoint, and lower {advice['slower']} or whatever pulls against this reward.",

@@ -44,6 +44,20 @@ _REMEDIES: dict[str, dict[str | None, str]] = {
         None: "Change the clipping range, or reuse each batch less.",
         "trl": "Change epsilon and epsilon_high, or lower num_iterations.",
     },
+    "u_stale": {None: "Reuse each batch less.", "trl": "Lower num_iterations."},
+    "u_router": {
+        None: "Lower the router loss if the drift is unwanted.",
+        "trl": "Lower router_aux_loss_coef if the drift is unwanted.",
+    },
+    "weight of u_KL": {None: "the KL penalty", "trl": "beta"},
+    "weight of u_entropy": {None: "the entropy bonus", "trl": "entropy_coef"},
+    "weight of u_router": {None: "the router loss", "trl": "router_aux_loss_coef"},
+    "mismatch": {
+        None: "Check that the sampler has the trainer's weights, number type and temperature. If "
+        "it does, correct for the mismatch token by token.",
+        "trl": "Check that vLLM has the trainer's weights, dtype and temperature. If it does, set "
+        'vllm_importance_sampling_mode="token_truncate", which masks no rollout.',
+    },
     "gradient": {None: "Add a small length reward the other way if the drift is unwanted."},
     "probe": {
         None: "Check how the loss weights short and long completions, and any KL or entropy term.",

@@ -13,12 +13,14 @@ from reward_lens.wording.remedies import Told
 # Each kind's severity. A cause comes before what it may lead to.
 _SEVERITY = {
     "frozen_weights": 0,
+    "sampler_mismatch": 0,
     "reversed_grader": 0,
     "dead_grader": 0,
     "stopped_reward": 0,
     "diversity_collapse": 0,
     "reward_fall": 0,
     "evaluation_fall": 0,
+    "overpowered": 1,
     "loose_grader": 1,
     "infinite_reward": 1,
     "missing_reward": 1,

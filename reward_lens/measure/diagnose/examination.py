@@ -8,11 +8,12 @@ import pyarrow as pa
 from reward_lens.measure.diagnose.diagnosis import Diagnosis, ordered
 from reward_lens.measure.diagnose.health import Health, health_of
 from reward_lens.measure.diagnose.length import length_faults
+from reward_lens.measure.diagnose.overpowered import overpowered
 from reward_lens.measure.diagnose.signal import signal_faults
 from reward_lens.measure.discovery.findings import Discovery, Finding
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.reconcile.books import Reconciliation
-from reward_lens.measure.reconcile.terms import Terms
+from reward_lens.measure.reconcile.credit import Credits
 from reward_lens.result import Result, arrow_table, bullets, noted
 from reward_lens.wording import books as wording
 
@@ -72,13 +73,14 @@ class Examination(Result):
 
 
 def examine(
-    run: Run, books: Reconciliation, forces: Terms | None, discovery: Discovery | None
+    run: Run, books: Reconciliation, credits: Credits | None, discovery: Discovery | None
 ) -> Examination:
     """The checks are of text, as discovery is."""
     diagnoses: tuple[Diagnosis, ...] = ()
     tied: tuple[tuple[TiedPrompt, ...], int] = (), 0
     if discovery is not None:
-        diagnoses = ordered([*signal_faults(run), *length_faults(run, books, forces)])
+        of_forces = overpowered(credits, books.movement) if credits else ()
+        diagnoses = ordered([*signal_faults(run), *of_forces, *length_faults(run, books)])
         tied = _tied_prompts(run)
     return Examination(
         diagnoses=diagnoses,

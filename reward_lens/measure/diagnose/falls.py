@@ -67,6 +67,7 @@ def _falls(run: Run, name: str | None, scores: np.ndarray, rate: float) -> Itera
         lowest = min(np.nanmin(scores), 0)
         is_collapse = change.after - lowest < COLLAPSED * (change.before - lowest)
         facts = {"change": change if sign > 0 else change.negated(), "collapsed": bool(is_collapse)}
+        facts["entropy"] = progress.bought_entropy(run)
         diagnosis = Diagnosis.of(run, "reward_fall", *filter(None, [name]), reward=name, **facts)
         # Of a reward that is only logged, less may be better.
         is_logged = name is not None and not progress.weight_of(run, name)

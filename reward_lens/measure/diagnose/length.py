@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
+from reward_lens.measure.diagnose import progress
 from reward_lens.measure.diagnose.diagnosis import Diagnosis
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.reconcile.books import Reconciliation
-from reward_lens.measure.reconcile.terms import Terms
-from reward_lens.stats.estimates import Estimate, block_bootstrap
+from reward_lens.measure.reconcile.credit import MOSTLY, Credit
+from reward_lens.stats.estimates import UNKNOWN, Estimate
 
-RATE = 0.001  # for each of the five tests here
+RATE = 0.001  # for each of the tests here
 SMALLEST_BIAS = 0.2  # as a share of the rewards' own selection on length
-_CAUSES = ("u_KL", "u_entropy", "u_clip")
 
 
-def length_faults(run: Run, books: Reconciliation, forces: Terms | None) -> Iterator[Diagnosis]:
+def length_faults(run: Run, books: Reconciliation) -> Iterator[Diagnosis]:
     name = run.length
     cause, moved = books.selection[name], books.movement[name].total
     bias = cause.length_bias
@@ -27,10 +27,10 @@ def length_faults(run: Run, books: Reconciliation, forces: Terms | None) -> Iter
     behind: tuple[str, Estimate | None] | None = None
     if bias and biased and bias.value * moved.value > 0:
         behind = weighting, bias
-    elif forces:
-        behind = _steady_force(forces, run.names.index(name), moved.value)
+    elif force := books.mover(name, RATE):
+        behind = force, books.credit[name].by_force[force]
     elif moved.excludes_zero(RATE):
-        behind = "probe", None
+        behind = _suspect(run, books.credit.get(name), moved)
 
     facts = {"feature": name, "selected": cause.mean}
     if behind and moved.excludes_zero() and not favoured:
@@ -40,17 +40,10 @@ def length_faults(run: Run, books: Reconciliation, forces: Terms | None) -> Iter
         yield Diagnosis.of(run, "length_bias", name, bias=bias, cause=weighting, **facts)
 
 
-def _steady_force(forces: Terms, feature: int, direction: float) -> tuple[str, Estimate] | None:
-    """The strongest term that pushed this way throughout, rather than by a random walk."""
-    series = {term: forces.values[term][:, feature] for term in _CAUSES}
-    series["gradient"] = forces.policy_gradient[:, feature]
-    totals = {term: block_bootstrap(x[:, None], lambda total: total) for term, x in series.items()}
-    steady = [
-        t
-        for t, total in totals.items()
-        if total.value * direction > 0 and total.excludes_zero(RATE)
-    ]
-    if not steady:
-        return None
-    term = max(steady, key=lambda term: abs(totals[term].value))
-    return term, totals[term]
+def _suspect(run: Run, credit: Credit | None, moved: Estimate) -> tuple[str, None] | None:
+    """Where no force is clear, an entropy bonus is the likeliest, unless probes rule it out."""
+    push = credit.by_term.get("u_entropy", UNKNOWN) if credit else UNKNOWN
+    could_be = push.high > MOSTLY * moved.low if moved.value > 0 else push.low < MOSTLY * moved.high
+    if progress.has_bonus(run) and could_be:
+        return "u_entropy", None
+    return None if credit else ("probe", None)

@@ -4,7 +4,7 @@ import numpy as np
 
 from reward_lens.measure.diagnose.changes import Change, gain
 from reward_lens.measure.frame.run import Run
-from reward_lens.measure.frame.series import Series
+from reward_lens.measure.frame.series import EMPTY, Series
 from reward_lens.record.schema import KL_PENALTY
 from reward_lens.stats.arithmetic import divide
 
@@ -41,6 +41,16 @@ def total(run: Run) -> np.ndarray:
 def improvement(run: Run) -> Change | None:
     """The rise of the training reward, if it rose."""
     return gain(run.metrics.get("reward") or run.by_group(total(run)))
+
+
+def has_bonus(run: Run) -> bool:
+    """Whether the loss paid for entropy."""
+    return bool((run.updates.column("entropy_coef") > 0).any())
+
+
+def bought_entropy(run: Run) -> Change | None:
+    """The rise of the entropy under such a bonus, if it rose."""
+    return gain(run.metrics.get("entropy", EMPTY)) if has_bonus(run) else None
 
 
 def success(run: Run) -> Series:

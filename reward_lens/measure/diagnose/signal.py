@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator
 
-from reward_lens.measure.diagnose import falls, graders, optimiser, rewards, sampling
+from reward_lens.measure.diagnose import falls, graders, mismatch, optimiser, rewards, sampling
 from reward_lens.measure.diagnose.diagnosis import Diagnosis, ordered
 from reward_lens.measure.frame.run import Run
 
 RATE = 0.005
 
-_OF_THE_RUN = (optimiser.frozen_weights, optimiser.spikes, optimiser.entropy_falls)
+_OF_THE_RUN = (
+    optimiser.frozen_weights,
+    optimiser.spikes,
+    optimiser.entropy_falls,
+    mismatch.sampler_mismatch,
+)
 # These compare rewards, which only means something while the settings stay the same.
 _OF_A_STRETCH = (
     graders.reversed_graders,

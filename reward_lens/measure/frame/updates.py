@@ -11,12 +11,20 @@ from reward_lens.measure.frame.blocks import floats
 from reward_lens.record.schema import SAMPLER_COLUMNS, UPDATES
 from reward_lens.stats.arithmetic import divide
 
+FAINT = 0.01  # a weight that is as good as a mask
+
 
 class Mismatch(NamedTuple):
     """For each rollout, how its sampler differed from the trainer. NaN where that is not known."""
 
     log_ratio: np.ndarray  # log π_trainer − log π_sampler
     weight: np.ndarray  # that the loss applied for it, which `loss_weights` include
+
+    @property
+    def masked_share(self) -> float:
+        """Of the rollouts whose weight is known."""
+        known = np.count_nonzero(~np.isnan(self.weight))
+        return float(np.count_nonzero(self.weight < FAINT) / max(known, 1))
 
 
 class Updates:

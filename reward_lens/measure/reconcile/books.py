@@ -1,5 +1,7 @@
 """All the books at once: what was selected, what moved, and whether the two add up."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
@@ -13,9 +15,9 @@ from reward_lens.measure.reconcile import budget, lande
 from reward_lens.measure.reconcile.budget import FeatureClosure
 from reward_lens.measure.reconcile.closure import Verdict
 from reward_lens.measure.reconcile.cost import Cost
-from reward_lens.measure.reconcile.forces import Forces
+from reward_lens.measure.reconcile.credit import Credit, Credits
+from reward_lens.measure.reconcile.doubts import doubt
 from reward_lens.measure.reconcile.lande import Lande
-from reward_lens.measure.reconcile.terms import Terms
 from reward_lens.measure.selection.differential import Selection
 from reward_lens.record.schema import REWARD
 from reward_lens.result import PerFeature, arrow_table, bullets, noted, table
@@ -28,7 +30,11 @@ _WORST_FIRST: tuple[Verdict, ...] = ("unmodelled", "incomplete", "over", "closed
 
 @dataclass(frozen=True, repr=False)
 class Reconciliation(PerFeature[FeatureClosure]):
-    """Maps each feature to its budget. `verdict` is the worst of theirs."""
+    """Maps each feature to its budget. `verdict` is the worst of theirs.
+
+    Attributes:
+        credit: For each feature, how far each force moved it. Empty without probes.
+    """
 
     verdict: Verdict
     route: Literal["paired", "batch"]
@@ -37,20 +43,28 @@ class Reconciliation(PerFeature[FeatureClosure]):
     movement: Movement
     lande: Lande
     cost: Cost
+    credit: Mapping[str, Credit]
 
     @property
     def summary(self) -> str:
-        """The verdict as a sentence, taken from a feature whose test could have failed."""
+        """The verdict in plain words, taken from a feature that varies."""
+        first = self.selected[:1]
         name = min(
             (name for name, feature in self.items() if feature.verdict == self.verdict),
-            key=lambda name: (self[name].label, name not in self.selected[:1]),
+            key=lambda name: (math.isinf(self[name].detectable_u), name not in first),
         )
         return wording.verdict(self, name)
 
     def __str__(self) -> str:
-        header = ("feature", "selection S", "moved", "budget")
+        header = ("feature", "selection S", "moved", "mostly by", "budget")
         rows = [
-            (name, self.selection[name].mean, self.movement[name].total, feature.label)
+            (
+                name,
+                self.selection[name].mean,
+                self.movement[name].total,
+                wording.mover(self, name) or "",
+                feature.verdict,
+            )
             for name, feature in self.items()
         ]
         return noted(
@@ -71,6 +85,18 @@ class Reconciliation(PerFeature[FeatureClosure]):
             if (cause := part[name]).mean.excludes_zero(rate):
                 strength[name] = max(strength.get(name, 0), abs(cause.mean.value) / cause.spread)
         return sorted(strength, key=lambda name: -strength[name])
+
+    @property
+    def driven(self) -> list[str]:
+        """The behaviours that a steady force clearly moved, whether or not they were selected."""
+        names = [name for name in self if not name.startswith(REWARD)]
+        return [name for name in names if self.mover(name, SELECTED_RATE / len(names))]
+
+    def mover(self, name: str, rate: float = 0.05) -> str | None:
+        """The force that clearly moved a feature: "rewards", a term such as "u_KL", or None."""
+        if name not in self.credit or self.verdict == "unmodelled":
+            return None
+        return self.credit[name].mover(self.movement[name].total, rate)
 
     @property
     def headlines(self) -> list[str]:
@@ -96,26 +122,30 @@ class Reconciliation(PerFeature[FeatureClosure]):
 def reconcile_run(
     run: Run,
     means: BatchMeans,
-    forces: Forces | None,
-    terms: Terms | None,
+    credits: Credits | None,
     selection: Selection,
     movement: Movement,
     cost: Cost,
 ) -> Reconciliation:
-    notes = movement.notes
+    terms = credits.terms if credits else None
+    notes, unsure = movement.notes, doubt(run, terms)
     if terms:
-        budgets = [budget.paired_budget(terms, i) for i in range(len(run.names))]
+        budgets = [budget.paired_budget(terms, i, unsure) for i in range(len(run.names))]
     elif run.states_drift:
         reason = run.no_selection or budget.why_no_forces(run)
         budgets = [budget.unmeasured_budget(run, reason, movement[n].total) for n in run.names]
     else:
         predicted = lande.rung_0_prediction(run)
         budgets = [
-            budget.batch_budget(run, means, predicted[:, i], movement[name].batch, i)
+            budget.batch_budget(run, means, predicted[:, i], movement[name].batch, i, unsure)
             for i, name in enumerate(run.names)
         ]
         if run.probes and run.settings.no_budget:
             notes = (say("batch_budget", reason=run.settings.no_budget), *notes)
+    if credits:
+        slope = lande.paired_lande(credits.forces, credits.loss_terms)
+    else:
+        slope = lande.batch_lande(run, means)
     return Reconciliation(
         features=dict(zip(run.names, budgets, strict=True)),
         notes=notes,
@@ -124,6 +154,7 @@ def reconcile_run(
         head=run.frame.head,
         selection=selection if run.no_selection else replace(selection, notes=()),
         movement=movement,
-        lande=lande.paired_lande(forces) if forces else lande.batch_lande(run, means),
+        lande=slope,
         cost=cost,
+        credit=credits.by_feature() if credits else {},
     )

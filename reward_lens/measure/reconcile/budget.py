@@ -76,15 +76,6 @@ class FeatureClosure(Result):
         """The verdict as a sentence, with what it does and does not show."""
         return wording.budget(self)
 
-    @property
-    def is_blind(self) -> bool:
-        """Whether it closed only because the test could not have failed."""
-        return self.verdict == "closed" and self.detectable_u > self.predicted_rms
-
-    @property
-    def label(self) -> str:
-        return "closed (could not have failed)" if self.is_blind else self.verdict
-
     def to_table(self) -> pa.Table:
         rows = ({"term": name, "u": t.u, "total": t.total} for name, t in self.terms.items())
         return arrow_table(rows)
@@ -105,7 +96,7 @@ class FeatureClosure(Result):
         return sections(bullets([self.summary]), table(("", "total [95% interval]"), rows))
 
 
-def paired_budget(measured: Terms, feature: int) -> FeatureClosure:
+def paired_budget(measured: Terms, feature: int, doubt: str | None) -> FeatureClosure:
     run = measured.run
     series = {name: values[:, feature] for name, values in measured.values.items()}
     predicted = measured.predicted[:, feature]
@@ -133,6 +124,8 @@ def paired_budget(measured: Terms, feature: int) -> FeatureClosure:
         outcome = closure.undetermined(say("nothing_moved"))
     else:
         outcome = closure.paired_closure(observed - predicted, composed, tolerance, len(run.names))
+    is_blind = outcome.detectable_u > max(rms(predicted), rms(observed))
+    outcome = outcome.doubted(doubt or (say("blind_to_rounding") if is_blind else None))
     total = measured.total("observed", feature)
     return _budget(outcome, terms, predicted, total, measured.forces.by_reward(feature))
 
@@ -142,7 +135,12 @@ def why_no_forces(run: Run) -> str:
 
 
 def batch_budget(
-    run: Run, means: BatchMeans, predicted: np.ndarray, observed: Estimate, feature: int
+    run: Run,
+    means: BatchMeans,
+    predicted: np.ndarray,
+    observed: Estimate,
+    feature: int,
+    doubt: str | None,
 ) -> FeatureClosure:
     """The budget at rung 0, where G = C and the prediction for each batch-to-batch span is ηS."""
     by_group = means.by_group[:, feature]
@@ -156,6 +154,8 @@ def batch_budget(
         level = by_group - running_total(predicted)[run.by_step.index]
         outcome = closure.batch_closure(level, run.by_step.index, len(run.names))
     reason = why_no_forces(run)
+    is_blind = outcome.detectable_u > rms(predicted)
+    outcome = outcome.doubted(doubt or (say("blind_batches", reason=reason) if is_blind else None))
     terms = {name: Term(math.nan, UNKNOWN, absent=reason) for name in TERMS} | _zero_terms(run)
     noise = Estimate(
         0.0, observed.stderr, observed.low - observed.value, observed.high - observed.value

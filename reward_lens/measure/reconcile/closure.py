@@ -30,6 +30,12 @@ class Outcome(NamedTuple):
     steps: int = 0
     remedy: str = ""
 
+    def doubted(self, reason: str | None) -> Outcome:
+        """An excess stands whatever the doubt, but `closed` means that it could have failed."""
+        if reason and self.finding == "closed":
+            return self._replace(finding="undetermined", remedy=reason)
+        return self
+
 
 def undetermined(remedy: str) -> Outcome:
     return Outcome("undetermined", remedy=remedy)

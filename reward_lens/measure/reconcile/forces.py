@@ -39,6 +39,7 @@ class Forces:
 
     Attributes:
         updates: Each span's first update, and the one after its last.
+        rows: The fresh rollouts that each span's kernel covers.
         metrics: G_t = Φ′ᵀ K Φ / (m m′).
         pushes: The response to the plain policy gradient, and then to each reward's part of it.
         direct: η·β.
@@ -54,12 +55,13 @@ class Forces:
         self.settled = taken[self.updates[:, 0]] >= WARM_UP * adaptive
 
         advantages = np.column_stack([run.advantage, *run.parts.values()])
-        metrics, pushes, observed, selection = [], [], [], []
+        self.rows, metrics, pushes, observed, selection = [], [], [], [], []
         for span, probe in enumerate(probes):
             kernel = probe.kernel
             rows, dof, weights = self.columns(span, kernel.shape[1])
             basis, pulls = self.basis[rows], weights[:, None] * advantages[rows]
             responses = run.contributions(probe.first_row, kernel @ np.hstack([basis / dof, pulls]))
+            self.rows.append(probe.first_row + np.arange(len(kernel)))
             metrics.append(responses[:, : len(run.names)].mean(0).T)
             pushes.append(responses[:, len(run.names) :].copy())
             observed.append(observed_change(run, probe, len(kernel)).mean(0))

@@ -1,16 +1,18 @@
 """Lande's slope: observed movement regressed on the movement that G·C⁺·S predicts."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+from scipy import special
 
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.movement.batch import BatchMeans
+from reward_lens.measure.reconcile import momentum
+from reward_lens.measure.reconcile.credit import Force
 from reward_lens.measure.reconcile.forces import WARM_UP, Forces
-from reward_lens.record.settings import Optimizer
 from reward_lens.result import Result, bullets
 from reward_lens.stats.arithmetic import divide, running_total
 from reward_lens.stats.estimates import (
@@ -19,12 +21,15 @@ from reward_lens.stats.estimates import (
     block_bootstrap,
     block_labels,
     jackknife_ratio,
+    satterthwaite,
 )
+from reward_lens.stats.groups import Groups
 from reward_lens.wording import books as wording
 from reward_lens.wording.notes import say
 
 FEWEST_SPANS = 6
-PERMUTATIONS = 199
+FEWEST_BLOCKS = 8
+SHORTEST_BLOCK = 40  # updates, so that momentum carries little from one block into the next
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,8 +39,8 @@ class Lande(Result):
     Attributes:
         slope: With selection passed through the optimiser's momentum filter.
         raw_slope: With each span's own selection only.
-        null: The slope's mean and 95% range when the spans are paired at random. Steady selection
-            keeps it above 0, so `p_value` tests only whether the timing is predicted too.
+        null: The slope's mean and 95% range if the probes' scores are shuffled within groups, so
+            that the update has nothing to do with the features. `p_value` tests against it.
         independent: Whether G was measured apart from the movement. False at rung 0.
         absent: Why there is no slope.
     """
@@ -68,32 +73,49 @@ class Regression(NamedTuple):
     squares: float  # the slope's denominator
 
 
-def paired_lande(forces: Forces) -> Lande:
-    run, updates = forces.run, forces.run.updates
+def paired_lande(forces: Forces, loss_terms: Sequence[Force] = ()) -> Lande:
+    """What the `loss_terms` moved is no work of selection, and is taken off the movement first."""
+    run = forces.run
     is_trusted = np.array([probe.flag is None for probe in forces.probes])
     kept = forces.windows.independent & forces.settled & is_trusted
     if (count := int(kept.sum())) < FEWEST_SPANS:
         reason = say("few_independent", fewest=FEWEST_SPANS, warm_up=WARM_UP, count=count)
         return absent(reason, count)
-    filtered = _filtered(run, _clipped_selection(run, forces.basis))
-    moved = running_total(updates.learning_rate[:, None] * filtered)
-    direct = np.matvec(forces.inverse, moved[forces.updates[:, 1]] - moved[forces.updates[:, 0]])
-    fit, raw = (_corrected_fit(forces, kept, beta) for beta in (direct, forces.direct))
+    selected = momentum.stepped(run, _clipped_selection(run, forces.basis))
+    direct = np.matvec(forces.inverse, _by_span(forces, selected))
+    moved = forces.observed - sum(_by_span(forces, term.steps()) for term in loss_terms)
+    observed = divide(moved[kept], run.spread)
+    fit, raw = (_corrected_fit(forces, kept, beta, observed) for beta in (direct, forces.direct))
     if math.isnan(fit.slope.value):
         return absent(say("unclear_metric"), count)
-    return _result(fit, raw.slope, divide(forces.observed[kept], run.spread), independent=True)
+    slope, null = _widened(forces, kept, fit, loss_terms), _null(forces, kept, fit)
+    return Lande(
+        slope=slope,
+        raw_slope=_widened(forces, kept, raw, loss_terms),
+        null=null,
+        p_value=float(special.ndtr(-divide(np.array(slope.value), null.stderr))),
+        independent=True,
+        spans=count,
+        _points=np.stack([fit.predicted, observed]),
+    )
 
 
-def _corrected_fit(forces: Forces, kept: np.ndarray, direct: np.ndarray) -> Regression:
+def _by_span(forces: Forces, by_update: np.ndarray) -> np.ndarray:
+    return np.diff(running_total(by_update)[forces.updates], axis=1)[:, 0]
+
+
+def _corrected_fit(
+    forces: Forces, kept: np.ndarray, direct: np.ndarray, observed: np.ndarray
+) -> Regression:
     """Σ x·y / Σ |x|² for x = G·β, with each feature scaled by its spread.
 
     Noise in G adds to |x|², and would pull the slope towards 0. Products of predictions from
     different probes' G_t leave it out. Each block of probes is then dropped in turn, both as spans
     and as sources of G, so that the interval counts that noise as well.
     """
-    blocks, spread = block_labels(len(kept)), forces.run.spread
-    each = divide(forces.each_prediction(direct)[kept], spread)
-    observed, squares = divide(forces.observed[kept], spread), np.vecdot(each, each)
+    blocks = _blocks(forces)
+    each = divide(forces.each_prediction(direct)[kept], forces.run.spread)
+    squares = np.vecdot(each, each)
     is_source, own = forces.windows.is_source[kept], blocks[kept]
     offsets = blocks[forces.windows.near[kept]] - own[:, None]
 
@@ -110,6 +132,39 @@ def _corrected_fit(forces: Forces, kept: np.ndarray, direct: np.ndarray) -> Regr
         np.add.at(losses, (own + offset).clip(0, blocks[-1]), lost)
     total, predicted = whole.sum(0), each.sum(1) / is_source.sum(1)[:, None]
     return Regression(jackknife_ratio(total, total - losses), predicted, total[1])
+
+
+def _blocks(forces: Forces) -> np.ndarray:
+    spans, updates = len(forces.probes), np.ptp(forces.updates)
+    count = min(block_labels(spans)[-1] + 1, max(FEWEST_BLOCKS, updates // SHORTEST_BLOCK))
+    return np.arange(spans) * count // spans
+
+
+def _widened(forces: Forces, kept: np.ndarray, fit: Regression, terms: Sequence[Force]) -> Estimate:
+    """With the error of taking a loss term's few probes for all the updates."""
+    edges = np.zeros((len(forces.run.updates) + 1, len(forces.run.names)))
+    leverage = divide(fit.predicted, forces.run.spread * fit.squares)
+    edges[forces.updates[kept, 0]] += leverage
+    edges[forces.updates[kept, 1]] -= leverage
+    errors = [fit.slope, *(term.unprobed(edges.cumsum(0)[:-1]) for term in terms)]
+    variances = np.array([error.stderr**2 for error in errors])
+    dof = satterthwaite(variances, np.array([error._dof for error in errors]))
+    return Estimate.of(fit.slope.value, variances.sum(), dof)
+
+
+def _null(forces: Forces, kept: np.ndarray, fit: Regression) -> Estimate:
+    """Shuffled within a group, Σ δ·ψ has mean 0 and variance Σδ² Σψ² / (n − 1), both centred."""
+    run, spans = forces.run, np.flatnonzero(kept)
+    rows = [forces.rows[span] for span in spans]
+    gain = np.concatenate([forces.probes[s].gain[: len(forces.rows[s])] for s in spans])
+    span, row = np.repeat(np.arange(len(rows)), list(map(len, rows))), np.concatenate(rows)
+    groups = Groups(run.groups.index[row])
+    dof = np.bincount(span[groups.starts], groups.sizes - 1)
+    presence = run.presence[run.by_step.index[run.groups.index[[each[0] for each in rows]]]]
+    leverage = divide(fit.predicted, run.spread * fit.squares * presence * dof[:, None])
+    weight = np.vecdot(run.centred[row], leverage[span])
+    squares = groups.sum(groups.centre(gain) ** 2) * groups.sum(weight**2)
+    return Estimate.of(0, divide(squares, groups.sizes - 1).sum())
 
 
 def rung_0_prediction(run: Run) -> np.ndarray:
@@ -133,7 +188,7 @@ def batch_lande(run: Run, means: BatchMeans) -> Lande:
         return absent(say("none_predicted"), len(x))
     sums = np.column_stack([np.sum(x * y, axis=1), np.sum(x * x, axis=1)])
     slope = block_bootstrap(sums, lambda top, bottom: divide(top, bottom, np.nan))
-    return _result(Regression(slope, x, np.sum(x * x)), slope, y, independent=False)
+    return replace(absent(None, len(x)), slope=slope, raw_slope=slope, _points=np.stack([x, y]))
 
 
 def _clipped_selection(run: Run, basis: np.ndarray) -> np.ndarray:
@@ -141,48 +196,7 @@ def _clipped_selection(run: Run, basis: np.ndarray) -> np.ndarray:
     return run.updates.clip[:, None] * run.weighted_sums(run.advantage[:, None] * basis)
 
 
-def _filtered(run: Run, series: np.ndarray) -> np.ndarray:
-    """Each update's value under the momentum of its own stretch."""
-    filtered = series.copy()
-    for step, settings in run.frame.settings.items():
-        if settings.optimizer:
-            later = run.updates.steps > step
-            filtered[later] = _momentum(series, settings.optimizer)[later]
-    return filtered
-
-
-def _momentum(series: np.ndarray, optimizer: Optimizer) -> np.ndarray:
-    """Pass a series of gradients through the optimiser's first-moment filter."""
-    decay = optimizer.momentum
-    # m_t − decay·m_(t−1) = g_t. scipy.signal would add half a second to every command's start.
-    bands = np.outer([1, -decay], np.ones(len(series)))
-    summed = linalg.solve_banded((1, 0), bands, series, check_finite=False)
-    if optimizer.name in ("Adam", "AdamW"):
-        return summed * (1 - decay) / (1 - decay ** np.arange(1, len(series) + 1))[:, None]
-    summed *= 1 - (optimizer.dampening if decay else 0)
-    return series + decay * summed if optimizer.nesterov else summed
-
-
-def _result(fit: Regression, raw: Estimate, observed: np.ndarray, independent: bool) -> Lande:
-    rng, spans = np.random.default_rng(0), len(observed)
-    orders = (rng.permutation(spans) for _ in range(PERMUTATIONS))
-    shuffled = np.array([np.vdot(fit.predicted, observed[order]) for order in orders]) / fit.squares
-    low, high = np.quantile(shuffled, (0.025, 0.975)).tolist()
-    null = Estimate(float(shuffled.mean()), float(shuffled.std()), low, high)
-    p_value = (1 + np.count_nonzero(shuffled >= fit.slope.value)) / (1 + PERMUTATIONS)
-    points = np.stack([fit.predicted, observed])
-    return Lande(
-        slope=fit.slope,
-        raw_slope=raw,
-        null=null,
-        p_value=p_value,
-        independent=independent,
-        spans=spans,
-        _points=points,
-    )
-
-
-def absent(reason: str, spans: int) -> Lande:
+def absent(reason: str | None, spans: int) -> Lande:
     return Lande(
         slope=UNKNOWN,
         raw_slope=UNKNOWN,

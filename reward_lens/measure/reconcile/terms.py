@@ -80,7 +80,7 @@ def terms_of(run: Run) -> tuple[str, ...]:
     return (*TERMS, "u_value") if run.has_critic else TERMS
 
 
-def measure_terms(forces: Forces | None) -> Terms | None:
+def measure_terms(forces: Forces) -> Terms | None:
     """None when no probe has a budget."""
-    spans = [i for i, probe in enumerate(forces.probes if forces else ()) if probe.has_budget]
-    return Terms(forces, spans) if forces and spans else None
+    spans = [i for i, probe in enumerate(forces.probes) if probe.has_budget]
+    return Terms(forces, spans) if spans else None

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from reward_lens.measure.frame.run import UNATTRIBUTED, Run
+from reward_lens.measure.selection.weighting import own_tilt, sampler_weights
 from reward_lens.record.schema import REWARD
 from reward_lens.result import PerFeature, Result, arrow_table, noted, table
 from reward_lens.stats.arithmetic import divide
@@ -20,7 +21,7 @@ class FeatureSelection(Result):
     """Selection on one feature, in its own units, averaged over the run.
 
     Attributes:
-        mean: S = Cov(A, f) within prompt groups.
+        mean: S = Cov(A, f) within prompt groups, with any weights for a sampler's mismatch in A.
         by_reward: S for each reward function's part of the advantage. They add up to `mean`.
         direct: β = C⁺S, with the other behaviours held fixed. None if `limitation` says why.
         length_bias: What the loss's weighting of rollouts adds to S. None without updates.
@@ -112,7 +113,9 @@ def select(
         return Selection(dict.fromkeys(run.names, unknown), (reason,), {}, 0)
     rows = slice(None) if chosen is None else np.flatnonzero(np.isin(run.groups.index, chosen))
     groups = Groups(run.units[run.groups.index[rows]])
-    centred, own = run.centred[rows], advantage[rows]
+    applied = sampler_weights(run)
+    advantages = {name: (applied * part)[rows] for name, part in parts.items()}
+    centred, own = run.centred[rows], (applied * advantage)[rows]
     dof = Groups(run.units).sum(run.dof) if chosen is None else run.dof[chosen]
 
     def covariances(vector: np.ndarray) -> list[Estimate]:
@@ -120,8 +123,9 @@ def select(
         return list(map(ratio_of_sums, sums.T, dof.T, strict=True))
 
     means = covariances(own)
-    by_reward = {name: covariances(part[rows]) for name, part in parts.items()}
-    tilt = None if run.loss_tilt is None else covariances(run.loss_tilt[rows] * own)
+    by_reward = {name: covariances(part) for name, part in advantages.items()}
+    weighting = own_tilt(run)
+    tilt = None if weighting is None else covariances(weighting[rows] * own)
     direct = _direct(run.names, centred, own, groups)
     spread = np.sqrt(divide(np.sum(centred**2, axis=0), dof.sum(0)))
     features = {
@@ -136,7 +140,7 @@ def select(
         for i, name in enumerate(run.names)
     }
     total = own @ own or 1.0
-    shares = {name: float(part[rows] @ own / total) for name, part in parts.items()}
+    shares = {name: float(part @ own / total) for name, part in advantages.items()}
     stretches = []
     for start, stop, span, _ in run.stretches if chosen is None and run.stretches[1:] else ():
         within = np.unique(run.groups.index[span])

@@ -13,7 +13,7 @@ from reward_lens.recorder.language.metrics import History
 
 WINDOW_ROWS = 4096
 WINDOW_BYTES = 96 * 2**20
-WINDOW_UPDATES = 20  # of those that were digested
+WINDOW_UPDATES = 20  # of those that were digested, and of those with another engine's samples
 FIRST_LOOK = 3  # batches
 FIRST_ROWS = 256  # that bring the first look sooner
 GROWTH = 0.5  # a look waits for this share of the rollouts so far
@@ -32,6 +32,7 @@ class Watch:
         self._pending: deque[Future[list[Alert]]] = deque()
         self._window: deque[pa.RecordBatch] = deque()
         self._updates: deque[dict[str, Any]] = deque(maxlen=WINDOW_UPDATES)
+        self._sampled: deque[dict[str, Any]] = deque(maxlen=WINDOW_UPDATES)
         self._window_rows = self._window_bytes = 0
         self._batches = self._rows = self._rows_examined = 0
 
@@ -39,6 +40,8 @@ class Watch:
         self.history.add_update(row)
         if row.get("changed_share") is not None:
             self._updates.append(row)
+        if row.get("sampler_weights") is not None:
+            self._sampled.append(row)
 
     def add_rollouts(self, rows: pa.RecordBatch) -> None:
         rows = rows.drop_columns(["prompt_messages", "prompt_token_ids", "token_ids", "model_mask"])
@@ -78,5 +81,7 @@ class Watch:
         if is_full and self._pending[-1].cancel():
             self._pending.pop()
         self._rows_examined = self._rows
-        window = Window(tuple(self._window), tuple(self._updates), self.history.table())
+        by_step = {row["step"]: row for row in (*self._updates, *self._sampled)}
+        updates = tuple(by_step[step] for step in sorted(by_step))
+        window = Window(tuple(self._window), updates, self.history.table())
         self._pending.append(self._worker.submit(self._examiner.examine, window))

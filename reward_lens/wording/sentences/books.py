@@ -31,6 +31,23 @@ OF_THE_BOOKS = {
     "zero_u_value": "The value loss moves no layer of the policy.",
     "nothing_selects": "It is constant within every group, so nothing selects it.",
     "nothing_moved": "Nothing moved it in any probed span. Set probe_every=1.",
+    "never_moved": "The weights never moved, so there was nothing to account for. Check the "
+    "learning rate, the weights' type and that the loss has a gradient.",
+    "seldom_moved": "The model changed in only {count} of the spans that were checked, and the "
+    "test needs {fewest}. Train for longer, or set probe_every=1.",
+    "masked_by_mismatch": "{share:.0%} of the rollouts were masked because the sampler's "
+    "probabilities are not the trainer's, so they do not stand for the model. Mend that first.",
+    "mostly_masked": "{share:.0%} of the rollouts were left out of the loss, so the check would "
+    "rest on the few others. Raise the length cap, or stop masking completions that reach it.",
+    "uncovered": "The probes cannot see {share:.0%} of the update, which went to parameters that "
+    "they cannot score. Freeze those parameters for a run, or train adapters in their place.",
+    "error_as_noise": "The probes and the trainer disagree by {share:.0%} of the update, which is "
+    "too much to put down to noise. Check that the loss scores the distribution that was sampled, "
+    "or try a run in float32 without top-k or top-p.",
+    "dropout_as_noise": "Dropout adds noise of {share:.0%} of the update. Turn it off for a run.",
+    "blind_to_rounding": "It moved by less than the gradients' rounding. Try a run in float32.",
+    "blind_batches": "Batch means are too noisy to show a hidden force as large as the rewards' "
+    "own. The check needs probes. {reason}",
     "no_prediction": "The record has no updates, so nothing is predicted.",
     "rarely_varies": "It varies in too few groups to test. Train for longer.",
     "few_spans": "Only {count} span(s) were probed and the test needs {fewest}. Train for longer, "
