@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from reward_lens.probe import experts
 from reward_lens.probe.passes import is_checkpointed
 from reward_lens.probe.weights import Tensors
 from reward_lens.recorder.schedule import Costs
@@ -35,7 +36,9 @@ def costs(trainer: Any, parameters: Tensors, sketched: int, can_ride: bool, alik
         + has_entropy_bonus(trainer)
         + getattr(trainer, "aux_loss_enabled", False)
     )
-    ride = LISTENING + min(sketched, trained) * (2 + PER_COORDINATE / tokens) / count
+    work = min(sketched, trained) * (2 + PER_COORDINATE / tokens)
+    work += 2 * experts.listening_work(trainer.model, min(1.0, sketched / trained))
+    ride = LISTENING + work / (count - experts.idle_parameters(trainer.model))
     return Costs(
         batch=generation
         + bool(trainer.beta)
