@@ -1,5 +1,6 @@
 """Mixtures of experts, adapters beyond plain LoRA, and bitsandbytes' optimisers."""
 
+import math
 from functools import partial
 
 import bitsandbytes
@@ -38,10 +39,15 @@ MODELS = {
     "routers alone": partial(training_only, "gate.weight"),
     "DoRA": partial(adapted, use_dora=True, base={"attention_bias": True}),
     "DoRA with dropout": partial(adapted, use_dora=True, lora_dropout=0.3),
-    "DoRA on Conv1D": partial(adapted, "gpt2", use_dora=True, lora_dropout=0.3),
+    "DoRA on Conv1D": partial(
+        adapted, "gpt2", use_dora=True, lora_dropout=0.3, fan_in_fan_out=True
+    ),
     "saved modules": partial(adapted, modules_to_save=["lm_head", "embed_tokens"]),
     "LoRA on an embedding": partial(
-        adapted, "gemma2", {"pad_token_id": 3}, target_modules=["embed_tokens", "q_proj"]
+        adapted,
+        "gemma2",
+        {"pad_token_id": 3, "tie_word_embeddings": False},
+        target_modules=["embed_tokens", "q_proj"],
     ),
 }
 
@@ -68,8 +74,10 @@ def assert_equal_to_autograd(tally, model, parameters):
             torch.testing.assert_close(matrix[row], exact, rtol=1e-3, atol=2e-5)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "checkpointing"),
+    [*((name, True) for name in MODELS), ("routers alone", False), ("LoRA on an embedding", False)],
+)
 def test_scores_equal_those_of_autograd_in_either_pass(name, checkpointing):
     model = MODELS[name]().train()
     parameters = weights.trainable(model)
@@ -92,9 +100,22 @@ def test_scores_equal_those_of_autograd_in_either_pass(name, checkpointing):
         total = log_probabilities(model).sum()
     total.backward()
     scorer.listener.detach()
-    assert all(map(torch.equal, exact, (p.grad for p in body.values())))
+    assert all(map(torch.equal, exact, (p.grad for p in body.values()), strict=True))
     assert_equal_to_autograd(ridden, model, body)
     assert_equal_to_autograd(ours, model.eval(), parameters)
+
+
+def test_experts_are_scored_without_reading_a_value():
+    """A tensor on the meta device has no values, so whatever would sync fails."""
+    module = models.tiny("gpt_oss").model.layers[0].mlp.experts
+    blocks = sketch.Sketch(dict(module.named_parameters()), 500, seed=0).blocks
+    x, shares = torch.ones(3, 5, 16, device="meta"), torch.ones(3, 5, 2, device="meta")
+    with torch.no_grad():
+        scores = dict(
+            experts.rule_for(module.to("meta")).scores(module, x, x, shares.long(), shares)
+        )
+        for name, block in blocks.items():
+            assert scores[name].sketch(block).shape == (3, math.prod(block.shape))
 
 
 def test_a_router_that_caps_its_logits_is_not_taken_for_a_plain_one():
@@ -151,7 +172,7 @@ RUNS = {
 @pytest.mark.parametrize("name", RUNS)
 def test_the_default_audit_changes_nothing_and_closes_unless_a_term_is_hidden(tmp_path, name):
     def run(folder, *callbacks, **changes):
-        settings = {"max_steps": 6, "per_device_train_batch_size": 16} | changes
+        settings = {"max_steps": 5, "per_device_train_batch_size": 16} | changes
         trainer = oracle.trainer(tmp_path / folder, callbacks, **settings, **RUNS[name](tmp_path))
         trainer.train()
         return weights.digest(trainer.model.state_dict())

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reward_lens.probe.layers import Outer, Outlet, Rule, Score, at_hand, linear
-from reward_lens.probe.sketch import Block
+from reward_lens.probe.sketch import SHORTEST_SIDE, Block
 
 
 def rule_for(module: Any) -> Rule | None:
@@ -36,7 +36,9 @@ def listening_work(model: nn.Module, share: float) -> float:
     About √share of the rows are sampled. Each of the first matrix's takes three rows of weights,
     and each of the second's takes two.
     """
-    return 8 / 3 * math.sqrt(share) * sum(p.numel() for p in _stacked(model) if p.requires_grad)
+    stacks = [p for p in _stacked(model) if p.requires_grad]
+    sampled = (min(1, max(math.sqrt(share), SHORTEST_SIDE / p.shape[1])) for p in stacks)
+    return 8 / 3 * sum(p.numel() * rows for p, rows in zip(stacks, sampled, strict=True))
 
 
 def _is_stack(module: nn.Module) -> bool:
