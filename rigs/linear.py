@@ -48,14 +48,14 @@ def train(
 ):
     """The run, and each force's exact part in each feature's movement.
 
-    `offset` starts the policy away from its reference. `chance` is that of scoring a rollout with
+    `offset` is added to the logit of "a" in the reference policy. `chance` is that of scoring a rollout with
     no advantage.
     """
     rng = np.random.default_rng(seed)
     parts = [rng.normal(size=(n, WIDTH)) for n in (PROMPTS, LENGTH, WORDS)]
     inputs = np.tanh([sum(each) / 2 for each in itertools.product(*parts)])
     weights = rng.normal(size=(WIDTH, WORDS)) * 0.1
-    reference = special.log_softmax(inputs @ (weights + offset * rng.normal(size=weights.shape)), 1)
+    reference = special.log_softmax(inputs @ weights + offset * np.eye(WORDS)[1], 1)
     features = FEATURES | {f"reward/{name}": score for name, score in rewards.items()}
     values = np.column_stack(list(features.values()))
     rows, updates, probes = defaultdict(list), [], []
@@ -73,7 +73,8 @@ def train(
 
         paid = np.array([score[drawn] for score in rewards.values()]).reshape(-1, groups, GROUP)
         spread = paid.sum(0).std(1, ddof=1, keepdims=True) + 1e-4
-        shares = ((paid - paid.mean(2, keepdims=True)) / spread).reshape(-1, size)
+        shares = (paid - paid.mean(2, keepdims=True)) / spread * (spread > 2e-4)
+        shares = shares.reshape(-1, size)
         advantage, ids = shares.sum(0), step * size + np.arange(size)
         odds = np.where(advantage != 0, 1, chance)
         is_scored = rng.random(size) < odds
@@ -114,7 +115,7 @@ def train(
         weights = weights + change.reshape(weights.shape)
         directions = {name: lr * scale * ascent for name, ascent in ascents.items()}
         directions |= {"update": change, "momentum": change - lr * scale * gradient}
-        last = directions, scores * scale * (advantage != 0)[:, None], np.linalg.norm(change)
+        last = directions, scores * scale * (is_scored / odds)[:, None], np.linalg.norm(change)
 
         norm = np.linalg.norm(gradient)
         updates.append(

@@ -120,7 +120,8 @@ def _with_probes(record, change, *names):
     """The record with some columns of its probes changed, in memory only."""
     altered = open_record(record.path)
     for name in names:
-        values = [change(np.array(cell)) for cell in altered.probes[name].to_pylist()]
+        cells = altered.probes[name].to_pylist()
+        values = [None if cell is None else change(np.array(cell)) for cell in cells]
         column = pa.array(values, altered.probes[name].type)
         altered.probes = altered.probes.set_column(
             record.probes.column_names.index(name), name, column
@@ -136,6 +137,29 @@ def scrambled(record):
 def inflated(record):
     """G is ten times too large."""
     return _with_probes(record, lambda kernel: 10 * kernel, "kernel")
+
+
+def misscored(record):
+    """The kernel has 27% of the trainer's gradient, and the rest is booked as noise."""
+    run = Analysis(record).run
+    forces, lost = measure_forces(run, run.probes), []
+    for span, probe in enumerate(forces.probes):
+        rows, _, weights = forces.columns(span, probe.kernel.shape[1])
+        lost.append(0.73 * probe.kernel @ (weights * run.advantage[rows]))
+    altered = _with_probes(record, lambda kernel: 0.27 * kernel, "kernel")
+    column = record.probes.column_names.index("along_pass_noise")
+    altered.probes = altered.probes.set_column(column, "along_pass_noise", pa.array(lost))
+    return altered
+
+
+def favour(model, token):
+    """Train the model a little to write this token, so that it starts with low entropy."""
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    ids = torch.tensor([[first, *[token] * 5] for first in range(1, len(oracle.WORDS))])
+    for _ in range(10):
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def heritabilities(folder, seed, rollouts=2048):

@@ -8,7 +8,6 @@ import torch
 from datasets import Dataset
 
 from reward_lens import AuditCallback, InputError, measure
-from reward_lens.measure import Analysis
 from reward_lens.measure.efficiency import cost, metric_g
 from reward_lens.measure.reconcile.forces import measure_forces
 from reward_lens.measure.reconcile.lande import paired_lande
@@ -105,7 +104,8 @@ def test_the_update_is_rebuilt_for_every_loss_and_optimiser(train, settings):
 def test_the_slope_follows_each_optimisers_momentum(train, optimizer):
     model = oracle.llama()
     extra = {"optimizers": (optimizer(list(model.parameters())), None)}
-    result = measure.reconcile(train(model=model, extra=extra, max_steps=80), oracle.FEATURES)
+    record = train(audit=AuditCallback(), model=model, extra=extra, max_steps=80)
+    result = measure.reconcile(record, oracle.FEATURES)
     assert result.verdict == "closed" and result.lande.slope.value == pytest.approx(1, abs=0.25)
 
 
@@ -192,8 +192,8 @@ def test_a_clean_run_closes_with_slope_1_and_the_slope_can_fail(train):
 
 
 def test_noise_in_g_does_not_pull_the_slope_down(train):
-    """Each subset has ten probes of one group, as a run with default settings does."""
-    run = Analysis(train(max_steps=300, per_device_train_batch_size=8)).run
+    """Each subset has ten probes of one group, as a run of the first release does."""
+    run = Analysis(train(audit=AuditCallback(), max_steps=300, per_device_train_batch_size=8)).run
     probes = run.probes
     fits = [paired_lande(measure_forces(run, probes[first::30])) for first in range(30)]
     slopes = [fit.slope for fit in fits if not fit.absent]
@@ -228,7 +228,7 @@ def test_rung_2_gives_noise_nothing_where_the_plug_in_is_degenerate(train):
 def test_the_batch_route_is_right_when_nothing_moves(tmp_path, steps, groups):
     records = (simulate.still_run(tmp_path / str(s), s, steps, groups) for s in range(40))
     results = [measure.reconcile(record) for record in records]
-    assert sum(result.verdict != "closed" for result in results) <= 2
+    assert sum(result.verdict != "undetermined" for result in results) <= 2
     totals = [feature.total for result in results for feature in result.movement.values()]
     assert np.mean([total.low <= 0 <= total.high for total in totals]) > 0.9
 

@@ -8,8 +8,8 @@ import pytest
 from datasets import Dataset
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from reward_lens import AuditCallback, AuditWarning, InputError, measure
-from rigs import oracle
+from reward_lens import AuditCallback, AuditWarning, InputError, measure, open_record
+from rigs import oracle, oracle_terms
 
 
 def diagnoses(record):
@@ -115,15 +115,21 @@ def test_length_that_drifts_through_the_loss_weighting(train):
     assert "loss's weighting" in drift.evidence and "mask_truncated_completions" in drift.remedy
 
 
-def test_length_that_drifts_through_the_entropy_bonus(train):
-    def flat(completions, **_):
-        return [0.0] * len(completions)
+def test_length_that_drifts_through_the_entropy_bonus_with_probes_as_without(train):
+    rng = np.random.default_rng(0)
 
-    model = oracle.llama(initializer_range=0.3)
-    drift = diagnoses(train(rewards=[flat], model=model, entropy_coef=1.0, max_steps=100))[
-        "length_drift"
-    ]
-    assert "entropy bonus" in drift.evidence and "entropy_coef" in drift.remedy
+    def random(completions, **_):
+        return rng.random(len(completions)).tolist()
+
+    model = oracle.llama()
+    oracle_terms.favour(model, token=0)
+    settings = {"model": model, "entropy_coef": 1.0, "learning_rate": 2e-3, "max_steps": 24}
+    record = train(rewards=[random], **settings)
+    unprobed = open_record(record.path)
+    unprobed.probes = record.probes[:0]
+    for each, words in ((record, "the entropy bonus moved it"), (unprobed, "is the entropy bonus")):
+        drift = diagnoses(each)["length_drift"]
+        assert words in drift.evidence and "entropy_coef" in drift.remedy
 
 
 def test_the_grpo_loss_has_a_length_bias_and_dapo_has_none(train):

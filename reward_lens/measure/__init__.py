@@ -24,6 +24,7 @@ from reward_lens.measure.movement.totals import Movement
 from reward_lens.measure.reconcile.books import Reconciliation
 from reward_lens.measure.reconcile.budget import FeatureClosure, Term
 from reward_lens.measure.reconcile.cost import Cost
+from reward_lens.measure.reconcile.credit import Credit
 from reward_lens.measure.reconcile.lande import Lande
 from reward_lens.measure.selection.differential import FeatureSelection, Selection
 from reward_lens.measure.selection.tasks import SelectionByTask
@@ -33,6 +34,7 @@ __all__ = [
     "Analysis",
     "Behaviour",
     "Cost",
+    "Credit",
     "Curve",
     "Diagnosis",
     "Discovery",

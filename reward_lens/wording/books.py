@@ -83,6 +83,10 @@ def _length(names: list[str]) -> str | None:
     return next((name for name in LENGTHS if name in names), None)
 
 
+def _source(cause: Any) -> str:
+    return f", mostly from `{cause.source}`" if cause.source else ""
+
+
 def _driven(books: Any, name: str) -> str:
     return f", driven by {force}" if (force := mover(books, name)) else ""
 
@@ -91,8 +95,9 @@ def _of_length(books: Any, name: str) -> str:
     if books.selection.stretches:
         return headline(books, name)
     cause, moved = books.selection[name], books.movement[name]
-    source = f", mostly from `{cause.source}`" if cause.source else ""
-    told = f"{'Longer' if cause.mean.value > 0 else 'Shorter'} answers score higher{source}."
+    told = (
+        f"{'Longer' if cause.mean.value > 0 else 'Shorter'} answers score higher{_source(cause)}."
+    )
     if name not in books.selected:
         told = "No reward clearly favours longer or shorter answers."
     if not moved.total.excludes_zero():
@@ -112,9 +117,12 @@ def headline(books: Any, name: str) -> str:
         for each in books.selection.stretches
     ]
     told = [f"{name} was {'; '.join(by_stretch) or _selected(cause)}."]
+    is_plain = cause.mean.excludes_zero() and not by_stretch
+    if is_plain and cause.by_reward:
+        side = "higher" if cause.mean.value > 0 else "lower"
+        told = [f"Answers with more `{name}` score {side}{_source(cause)}."]
     if math.isfinite(moved.value):
-        is_plain = cause.mean.excludes_zero() and not by_stretch
-        told.append(_effect(moved, cause.mean.value if is_plain else 0, mover(books, name)))
+        told.append(_effect(moved, cause.mean.value if is_plain else 0, _driven(books, name)))
     return " ".join(told)
 
 
@@ -193,8 +201,7 @@ def _selected(cause: Any) -> str:
     return f"selected {'for' if cause.mean.value > 0 else 'against'}{source}"
 
 
-def _effect(moved: Any, selected: float, force: str | None) -> str:
+def _effect(moved: Any, selected: float, driven: str) -> str:
     if not moved.excludes_zero():
         return "It has not clearly moved."
-    driven = f", driven by {force}" if force else ""
     return f"{'Yet it' if moved.value * selected < 0 else 'It'} moved by {moved}{driven}."

@@ -16,6 +16,7 @@ from reward_lens.measure.reconcile.books import Reconciliation
 from reward_lens.measure.reconcile.credit import Credits
 from reward_lens.result import Result, arrow_table, bullets, noted
 from reward_lens.wording import books as wording
+from reward_lens.wording.notes import say
 
 SHOWN_PROMPTS = 50
 SHOWN_LEADS = 5  # in full
@@ -41,6 +42,7 @@ class Examination(Result):
     rollouts: int
     groups: int
     updates: int
+    _routine: str = ""  # a note that every run has, which the summary leaves out
 
     @property
     def leads(self) -> list[Diagnosis | Finding]:
@@ -58,7 +60,7 @@ class Examination(Result):
         shown, others = self.leads[:SHOWN_LEADS], self.leads[SHOWN_LEADS:]
         first = [*map(str, shown), bullets(lead.headline for lead in others)]
         return noted(
-            books.notes,
+            [note for note in books.notes if note != self._routine],
             "\n".join(filter(None, [*first, bullets([*alarms, self.discovery.summary])])),
             behaviours and "Behaviours\n" + behaviours,
             "Checks\n" + bullets([books.summary]),
@@ -82,6 +84,7 @@ def examine(
         of_forces = overpowered(credits, books.movement) if credits else ()
         diagnoses = ordered([*signal_faults(run), *of_forces, *length_faults(run, books)])
         tied = _tied_prompts(run)
+    stop = books.movement.stop
     return Examination(
         diagnoses=diagnoses,
         discovery=discovery,
@@ -92,6 +95,7 @@ def examine(
         rollouts=len(run.advantage),
         groups=len(run.groups),
         updates=len(run.updates),
+        _routine=say("unmeasured", count=np.count_nonzero(run.updates.steps > stop), step=stop),
     )
 
 
