@@ -48,8 +48,8 @@ def train(
 ):
     """The run, and each force's exact part in each feature's movement.
 
-    `offset` is added to the logit of "a" in the reference policy. `chance` is that of scoring a rollout with
-    no advantage.
+    `offset` is added to the logit of "a" in the reference policy. `chance` is that of scoring a
+    rollout with no advantage.
     """
     rng = np.random.default_rng(seed)
     parts = [rng.normal(size=(n, WIDTH)) for n in (PROMPTS, LENGTH, WORDS)]

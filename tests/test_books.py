@@ -8,6 +8,7 @@ import torch
 from datasets import Dataset
 
 from reward_lens import AuditCallback, InputError, measure
+from reward_lens.measure import Analysis
 from reward_lens.measure.efficiency import cost, metric_g
 from reward_lens.measure.reconcile.forces import measure_forces
 from reward_lens.measure.reconcile.lande import paired_lande

@@ -6,7 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from reward_lens.measure.movement.paired import Sampled
 from reward_lens.measure.reconcile import momentum
+from reward_lens.measure.reconcile.closure import FEWEST_SPANS
 from reward_lens.measure.reconcile.forces import Forces
 from reward_lens.measure.reconcile.terms import Terms
 from reward_lens.measure.selection.differential import main_source
@@ -16,6 +18,8 @@ from reward_lens.stats.estimates import UNKNOWN, ZERO, Estimate, satterthwaite
 from reward_lens.wording import books as wording
 
 REWARDS = "rewards"
+# Until then Adam's scale rests on one gradient or two, and is huge wherever forces cancel in them.
+TAME_AGE = 2
 MOSTLY = 0.5  # of the movement, which a force must be able to account for to be named
 
 
@@ -69,12 +73,20 @@ class Force:
         nearest: For each update, its span among those.
     """
 
-    def __init__(self, forces: Forces, spans: np.ndarray, responses: np.ndarray) -> None:
+    def __init__(self, forces: Forces, spans: np.ndarray, responses: Sampled) -> None:
         self.run, updates = forces.run, forces.run.updates
         taken = running_total(updates.learning_rate * updates.had_gradient)
         lengths = np.diff(taken[forces.updates[spans]])[:, 0]
-        spans, self.rates = spans[lengths > 0], responses[lengths > 0] / lengths[lengths > 0, None]
-        self.nearest, self._is_probed = _nearest(forces, spans)
+        used = lengths > 0
+        if np.count_nonzero(used & (is_tame := forces.age[spans] >= TAME_AGE)) >= FEWEST_SPANS:
+            used &= is_tame
+        self.rates = responses.value[used] / lengths[used, None]
+        self._errors = np.sqrt(responses.variance[used]) / lengths[used, None]
+        # An adaptive optimiser's first steps are unlike the rest, and stand only for themselves.
+        self._first = int(forces.settled[spans[used]].argmax()) if used.any() else 0
+        self.nearest, self._is_probed = _nearest(
+            forces.updates[spans[used]], self._first, len(updates)
+        )
 
     def steps(self) -> np.ndarray:
         """Its part in each update's movement, shape (updates, features)."""
@@ -110,8 +122,11 @@ class Force:
         if not len(jumps := np.diff(self.rates, axis=0)):
             return Estimate.of(value, np.inf)
         sides = np.vstack([jumps[:1], jumps]), np.vstack([jumps, jumps[-1:]])
+        sides[0][self._first] = sides[1][self._first]
         variances = np.mean([np.vecdot(weights, side) ** 2 for side in sides], 0) / 2
-        return Estimate.of(value, variances.sum(), min(satterthwaite(variances, 1), len(jumps)))
+        # A few neighbours may agree by chance, more closely than each one's groups do.
+        variance = max(variances.sum(), np.sum(np.vecdot(np.abs(weights), self._errors) ** 2))
+        return Estimate.of(value, variance, min(satterthwaite(variances, 1), len(jumps)))
 
 
 class Credits:
@@ -120,9 +135,13 @@ class Credits:
     def __init__(self, forces: Forces, terms: Terms | None) -> None:
         self.run, self.forces, self.terms = forces.run, forces, terms
         spans = np.arange(len(forces.probes))
-        self._rewards = [Force(forces, spans, each) for each in forces.pushes.value.swapaxes(0, 1)]
+        value, variance, dof = forces.pushes
+        self._rewards = [
+            Force(forces, spans, Sampled(value[:, part], variance[:, part], dof))
+            for part in range(value.shape[1])
+        ]
         self._by_term = {
-            name: Force(forces, np.array(terms.spans), terms.values[name])
+            name: Force(forces, np.array(terms.spans), terms.series[name])
             for name in (terms.stored if terms else ())
             if terms and name != "u_momentum" and terms.values[name].any()
         }
@@ -149,17 +168,11 @@ class Credits:
         return dict(zip(self.run.names, map(self.of, np.eye(len(self.run.names))), strict=True))
 
 
-def _nearest(forces: Forces, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each update's place among `spans`, and whether it lies inside that one.
-
-    An adaptive optimiser's first steps are unlike the rest, so they stand only for themselves.
-    """
-    ends, index = forces.updates[spans], np.arange(len(forces.run.updates))
-    if not len(spans):
-        return index[:0], index[:0]
-    (typical,) = np.nonzero(forces.settled[spans] | ~forces.settled[spans].any())
-    middles = ends[typical].mean(1) - 0.5
-    nearest = typical[np.searchsorted((middles[1:] + middles[:-1]) / 2, index)]
+def _nearest(ends: np.ndarray, first: int, updates: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each update's own span, or else the nearest from `first` on, and whether it has its own."""
+    index = np.arange(updates if len(ends) else 0)
+    middles = ends[first:].mean(1) - 0.5
+    nearest = first + np.searchsorted((middles[1:] + middles[:-1]) / 2, index)
     own = np.maximum(np.searchsorted(ends[:, 0], index, "right") - 1, 0)
     is_inside = (ends[own, 0] <= index) & (index < ends[own, 1])
     return np.where(is_inside, own, nearest), is_inside

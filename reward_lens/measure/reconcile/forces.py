@@ -39,6 +39,7 @@ class Forces:
 
     Attributes:
         updates: Each span's first update, and the one after its last.
+        age: How many gradients an adaptive optimiser had seen before each span.
         rows: The fresh rollouts that each span's kernel covers.
         metrics: G_t = Φ′ᵀ K Φ / (m m′).
         pushes: The response to the plain policy gradient, and then to each reward's part of it.
@@ -52,7 +53,8 @@ class Forces:
         self._batch = run.batch_at(ends[:, 0])
         adaptive = any(s.optimizer and s.optimizer.name != "SGD" for s in run.every_setting)
         taken = running_total(run.updates.had_gradient)
-        self.settled = taken[self.updates[:, 0]] >= WARM_UP * adaptive
+        self.age = taken[self.updates[:, 0]] if adaptive else np.full(len(probes), np.inf)
+        self.settled = self.age >= WARM_UP
 
         advantages = np.column_stack([run.advantage, *run.parts.values()])
         self.rows, metrics, pushes, observed, selection = [], [], [], [], []

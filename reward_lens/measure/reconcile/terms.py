@@ -40,15 +40,15 @@ class Terms:
             t for t, name in DIRECTION_OF.items() if any(p.has(name) for p in self.probes)
         ]
         responses = [self._responses(span) for span in spans]
-        self._series = {name: from_groups([r[name] for r in responses]) for name in responses[0]}
+        self.series = {name: from_groups([r[name] for r in responses]) for name in responses[0]}
         self.predicted, self.observed = forces.predicted[spans], forces.observed[spans]
         self.policy_gradient = forces.pushes.value[spans, 0]
         router = ["u_router"] if "u_router" in self.stored else []
-        self.values = {name: self._series[name].value for name in (*terms_of(self.run), *router)}
+        self.values = {name: self.series[name].value for name in (*terms_of(self.run), *router)}
 
     def total(self, name: str, feature: int) -> Estimate:
         """A term, or "observed", summed over the spans."""
-        return total(self._series[name], feature)
+        return total(self.series[name], feature)
 
     def _responses(self, span: int) -> dict[str, np.ndarray]:
         """Each group's estimate of every term."""
