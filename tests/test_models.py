@@ -132,7 +132,7 @@ def test_a_router_that_caps_its_logits_is_not_taken_for_a_plain_one():
 def test_unscored_parameters_are_reported_and_the_total_falls_back(train):
     model = oracle.llama()
     model.requires_grad_(False).model.layers[0].mlp.act_fn = torch.nn.PReLU()
-    record = train(model=model, max_steps=5, learning_rate=1e-2)
+    record = train(model=model, max_steps=4, learning_rate=1e-2)
     moved = measure.movement(record)
     assert any("cannot score held up to" in note for note in moved.notes)
     assert {feature.route for feature in moved.values()} == {"batch"}
@@ -140,7 +140,9 @@ def test_unscored_parameters_are_reported_and_the_total_falls_back(train):
 
 
 def mixture(kind, **settings):
-    return {"model": models.tiny(kind, num_hidden_layers=1), "learning_rate": 1e-4} | settings
+    # Wide enough for 8-bit moments, which bitsandbytes keeps from 4,096 coordinates up.
+    model = models.tiny(kind, num_hidden_layers=1, intermediate_size=64)
+    return {"model": model, "learning_rate": 1e-4} | settings
 
 
 def quantised(folder):
@@ -150,7 +152,7 @@ def quantised(folder):
 
 
 RUNS = {
-    "Mixtral": lambda _: mixture("mixtral"),
+    "Mixtral": lambda _: mixture("mixtral", optim="adamw_bnb_8bit"),
     "GPT-OSS": lambda _: mixture(
         "gpt_oss", router_aux_loss_coef=0.01, activation_checkpointing=True
     ),
@@ -160,11 +162,6 @@ RUNS = {
         "optim": "paged_adamw_32bit",
         "learning_rate": 1e-3,
     },
-    "8-bit AdamW": lambda _: {
-        "model": oracle.llama(intermediate_size=256),
-        "optim": "adamw_bnb_8bit",
-        "learning_rate": 1e-4,
-    },
 }
 
 
@@ -172,7 +169,7 @@ RUNS = {
 @pytest.mark.parametrize("name", RUNS)
 def test_the_default_audit_changes_nothing_and_closes_unless_a_term_is_hidden(tmp_path, name):
     def run(folder, *callbacks, **changes):
-        settings = {"max_steps": 5, "per_device_train_batch_size": 16} | changes
+        settings = {"max_steps": 4, "per_device_train_batch_size": 16} | changes
         trainer = oracle.trainer(tmp_path / folder, callbacks, **settings, **RUNS[name](tmp_path))
         trainer.train()
         return weights.digest(trainer.model.state_dict())

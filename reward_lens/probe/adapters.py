@@ -61,7 +61,8 @@ def _magnitude(
     from peft.utils.integrations import dequantize_module_weight
 
     a, b, _ = (at_hand(layer.weight) for layer in (lora_a, lora_b, base))
-    a, b, weight = a.float(), scaling * b.float(), dequantize_module_weight(base)
+    a, b = a.float(), scaling * b.float()
+    weight: Tensor = dequantize_module_weight(base)
     weight = weight.T if module.fan_in_fan_out else weight
     if base_result is None:  # dropout has changed x since the base layer saw it
         base_result = functional.linear(x.to(weight.dtype), weight)
