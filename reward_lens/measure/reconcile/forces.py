@@ -39,6 +39,8 @@ class Forces:
 
     Attributes:
         updates: Each span's first update, and the one after its last.
+        age: How many gradients an adaptive optimiser had seen before each span.
+        rows: The fresh rollouts that each span's kernel covers.
         metrics: G_t = Φ′ᵀ K Φ / (m m′).
         pushes: The response to the plain policy gradient, and then to each reward's part of it.
         direct: η·β.
@@ -51,15 +53,17 @@ class Forces:
         self._batch = run.batch_at(ends[:, 0])
         adaptive = any(s.optimizer and s.optimizer.name != "SGD" for s in run.every_setting)
         taken = running_total(run.updates.had_gradient)
-        self.settled = taken[self.updates[:, 0]] >= WARM_UP * adaptive
+        self.age = taken[self.updates[:, 0]] if adaptive else np.full(len(probes), np.inf)
+        self.settled = self.age >= WARM_UP
 
         advantages = np.column_stack([run.advantage, *run.parts.values()])
-        metrics, pushes, observed, selection = [], [], [], []
+        self.rows, metrics, pushes, observed, selection = [], [], [], [], []
         for span, probe in enumerate(probes):
             kernel = probe.kernel
             rows, dof, weights = self.columns(span, kernel.shape[1])
             basis, pulls = self.basis[rows], weights[:, None] * advantages[rows]
             responses = run.contributions(probe.first_row, kernel @ np.hstack([basis / dof, pulls]))
+            self.rows.append(probe.first_row + np.arange(len(kernel)))
             metrics.append(responses[:, : len(run.names)].mean(0).T)
             pushes.append(responses[:, len(run.names) :].copy())
             observed.append(observed_change(run, probe, len(kernel)).mean(0))
