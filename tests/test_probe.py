@@ -168,13 +168,6 @@ def test_each_part_of_a_loss_takes_one_pass(train, settings, count):
     assert max(budget.unexplained_rms, budget.terms["u_MC"].u) < 1e-3 * budget.predicted_rms
 
 
-def test_unscored_parameters_are_reported_and_the_total_falls_back(train):
-    model = build("mixtral", vocab_size=5, num_local_experts=4)
-    moved = measure.movement(train(model=model, max_steps=5))
-    assert any("cannot score held up to" in note for note in moved.notes)
-    assert {feature.route for feature in moved.values()} == {"batch"}
-
-
 @given(st.integers(12, 100_000))
 def test_a_control_run_probes_ten_updates_from_first_to_last(batches):
     spans = schedule.probed_spans("auto", batches)

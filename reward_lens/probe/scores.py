@@ -182,7 +182,10 @@ def _rule_for(module: nn.Module) -> Rule | None:
 
 def _collect(tally: Tally, layer: Layer, kept: list[Any], g: Tensor | None) -> None:
     with tally.guard(), torch.no_grad():
-        if g is None or not kept:
+        if g is None:
+            return
+        if not kept:  # a second pass through one graph carries other slopes
+            tally.missed.update(layer.names.values())
             return
         node = kept.pop().grad_fn
         x, *saved = node.saved_tensors

@@ -39,15 +39,13 @@ def costs(trainer: Any, parameters: Tensors, sketched: int, can_ride: bool, alik
     work = min(sketched, trained) * (2 + PER_COORDINATE / tokens)
     work += 2 * experts.listening_work(trainer.model, min(1.0, sketched / trained))
     ride = LISTENING + work / (count - experts.idle_parameters(trainer.model))
+    training = trainer.num_iterations * (own_pass + trained / count)
+    parts = 1 + terms + 2 * (is_reused or weights_tokens(trainer))  # the stale and the clipped
     return Costs(
-        batch=generation
-        + bool(trainer.beta)
-        + trainer.num_iterations * (own_pass + trained / count),
+        batch=generation + bool(trainer.beta) + training,
         scoring=own_pass * (1 if alike else 1.5),
         ride=ride if can_ride else None,
-        budget=own_pass
-        * trainer.num_iterations
-        * (1 + terms + 2 * (is_reused or weights_tokens(trainer))),
+        budget=own_pass * trainer.num_iterations * parts,
         has_loss_terms=bool(terms),
         is_tiny=count * tokens * args.generation_batch_size <= TINY,
     )

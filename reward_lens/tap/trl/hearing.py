@@ -16,6 +16,8 @@ from reward_lens.tap.trl.loss import ENTROPY, LOG_PROBABILITY, ROUTER, LossParts
 # How far a rollout's gradient may be from a multiple of its score, as under a KL term. By
 # Cauchy-Schwarz this bounds the error of s·d, as a share of its usual size.
 IMPURITY = 0.05
+# The router loss reaches a score only through the routers, so an equal slope does less to it.
+ROUTER_REACH = 0.2
 FAINT = 1e-4  # an advantage whose gradient float16 may lose
 
 
@@ -45,7 +47,8 @@ class Ride:
         scorer.head.add_fused(self.tally, _fused(loss, slope), loss.temperature)
         tokens = mask.sum(1).clamp(min=1)
         factor = slope.sum(1) / tokens
-        strays = torch.cat([slope - factor[:, None] * mask, entropy, router * mask / mask.sum()], 1)
+        spread = ROUTER_REACH * router * mask / mask.sum().clamp(min=1)
+        strays = torch.cat([slope - factor[:, None] * mask, entropy, spread], 1)
         is_pure = (strays / factor[:, None]).norm(dim=1) <= IMPURITY
         _divide(self.tally, factor)
         return (is_pure & (loss.inputs["advantages"].abs() > FAINT)).cpu().numpy()
