@@ -50,20 +50,29 @@ class Meter(TorchDispatchMode):
         return peak / 2**30
 
 
-def added_gib(lora, micro_batch):
-    """What each kind of probing adds to the peak of a micro-batch's passes."""
-    with FakeTensorMode(allow_non_fake_inputs=True), Meter() as meter:
+def shapes_only(lora):
+    with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(Qwen2Config(**QWEN_7B)).train()
         add_fused_lm_head(model, outputs=("log_probs", "entropy"))
         model.activation_checkpointing_enable()
-        if lora:
-            model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
+        config = LoraConfig(r=16, target_modules="all-linear")
+        return get_peft_model(model, config) if lora else model
+
+
+def added_gib(lora, micro_batch):
+    """What each kind of probing adds to the peak of an update with a single micro-batch."""
+    model = shapes_only(lora)
+    with FakeTensorMode(allow_non_fake_inputs=True), Meter() as meter:
+        for module in model.modules():
+            for name, held in module._buffers.items():
+                module._buffers[name] = torch.empty(held.shape)
+            for name, held in module.named_parameters(recurse=False):
+                fake = torch.nn.Parameter(torch.empty(held.shape), held.requires_grad)
+                module._parameters[name] = fake
         parameters = weights.trainable(model)
-        for parameter in parameters.values():  # as in all but an update's first micro-batch
-            parameter.grad = torch.zeros_like(parameter)
         ids = torch.ones(micro_batch, PROMPT + TOKENS, dtype=torch.long)
 
-        def forward():
+        def forward(ids=ids):
             with autocast():
                 return model(input_ids=ids, labels=ids, fused_lm_head=True).log_probs[:, -TOKENS:]
 
@@ -79,17 +88,20 @@ def added_gib(lora, micro_batch):
         span._preconditioners = [Step(*last.zeros(3)).preconditioner]
         sheet = Sheet(ROLLOUTS, sketches)
 
-        def heard(backward):
-            with scorer.listener.following(tally := Tally(micro_batch, sketches)):
-                logs = forward()
+        def heard(ids, backward):
+            with scorer.listener.following(tally := Tally(len(ids), sketches)):
+                logs = forward(ids)
             backward(logs)
             scorer.head.add_fused(tally, Fused(ids[:, -TOKENS:], logs, torch.ones_like(logs)), 1.0)
 
         scorer.listener.attach()
-        heard(lambda logs: logs.sum().backward())
+        model.zero_grad()
+        meter.take()
+        heard(ids, lambda logs: logs.sum().backward())
         peaks["listening"] = meter.take()
         with scorer.passing():
-            heard(lambda logs: scorer.listener.backward([logs], [torch.ones_like(logs)]))
+            few = ids[: scorer.rollouts_at_once(TOKENS)]
+            heard(few, lambda logs: scorer.listener.backward([logs], [torch.ones_like(logs)]))
         peaks["a replay"] = meter.take()
         sampler = SimpleNamespace(logits=lambda raw, *_, **__: raw / 1.0)
         scorer.score([Completion([1] * PROMPT, [1] * TOKENS, None)], sampler, sketches)
@@ -100,6 +112,6 @@ def added_gib(lora, micro_batch):
 
 
 if __name__ == "__main__":
-    for lora, micro_batch in ((False, 1), (False, 8), (True, 1), (True, 8)):
+    for lora, micro_batch in ((False, 8), (True, 1)):
         plain, added = added_gib(lora, micro_batch)
         print(f"LoRA {lora}, {micro_batch} at a time: {plain:.1f} GiB, and {added}", flush=True)

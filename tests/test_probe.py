@@ -153,6 +153,7 @@ def test_silent_rollouts_are_scored_with_the_chance_that_is_stored(heard, share)
 
 def test_the_budget_closes_on_a_sketch(train, monkeypatch):
     monkeypatch.setattr(sketch, "FEWEST", 300)
+    monkeypatch.setattr(language, "ACTIVATIONS", 1300)  # so that passes take two chunks or three
     monkeypatch.setattr(sketch, "SHORTEST_SIDE", 2)
     record = train(**oracle_terms.EVERYTHING_ON)
     result = measure.reconcile(record, oracle.FEATURES)

@@ -28,6 +28,10 @@ class Fused(NamedTuple):
     entropies: Tensor | None = None
     entropy_slope: Tensor | None = None
 
+    def at(self, *index: slice) -> Fused:
+        parts: list[Any] = [None if each is None else each[index] for each in self]
+        return Fused(*parts)
+
 
 class Head:
     """`dtype` is the one that it multiplies in, if not that of the hidden states."""
@@ -84,9 +88,8 @@ class Head:
         rows = [sketch.blocks[names[0]].shape[0] for sketch in tally.matrices]
         widest = len(weight) if needs_all else max([weight.shape[1], *rows])
         for at in positions(hidden, widest):
-            part = Fused(*(t if t is None else t[:, at].to(weight.device) for t in fused))  # type: ignore[arg-type]
             states = hidden[:, at].to(weight.device, self.dtype)
-            stretch = _Stretch(self, weight, bias, states, part, temperature)
+            stretch = _Stretch(self, weight, bias, states, fused.at(slice(None), at), temperature)
             for name in names:
                 tally.add(name, stretch)
 

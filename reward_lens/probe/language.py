@@ -18,8 +18,8 @@ from reward_lens.probe.scores import Listener, Tally
 from reward_lens.probe.sketch import Sketch
 from reward_lens.probe.weights import Tensors
 
-# Without checkpointing, a chunk keeps about a GiB at this many tokens × layers × hidden units.
-CHUNK_ACTIVATIONS = 2**23
+# A pass keeps about a GiB at this many tokens × layers × hidden units.
+ACTIVATIONS, CHECKPOINTED_ACTIVATIONS = 2**23, 2**27
 
 
 class Completion(NamedTuple):
@@ -79,6 +79,8 @@ class Scorer:
     ) -> None:
         self.model, self.parameters, self.autocast = model, parameters, autocast
         self.listener, self.head = Listener(model, parameters), Head(model, parameters, head_type)
+        is_checkpointed = any(map(passes.is_checkpointed, model.modules()))
+        self._room = CHECKPOINTED_ACTIVATIONS if is_checkpointed else ACTIVATIONS
 
     @contextmanager
     def passing(self) -> Iterator[None]:
@@ -98,14 +100,17 @@ class Scorer:
                 )
             yield
 
+    def rollouts_at_once(self, tokens: int) -> int:
+        config = self.model.config.get_text_config()
+        return self._room // (tokens * config.num_hidden_layers * config.hidden_size) or 1
+
     def chunks(self, completions: Sequence[Completion], rows: np.ndarray) -> list[np.ndarray]:
         """These `rows` of the completions, as many at a time as fit."""
         if not len(rows):
             return []
         tokens = max(len(c.prompt_ids) for c in completions)
         tokens += max(len(c.token_ids) for c in completions)
-        config = self.model.config.get_text_config()
-        size = CHUNK_ACTIVATIONS // (tokens * config.num_hidden_layers * config.hidden_size) or 1
+        size = self.rollouts_at_once(tokens)
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def score(

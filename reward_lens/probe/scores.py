@@ -1,5 +1,6 @@
 """Read every rollout's score s_a = ∇θ log π(y_a) off a backward pass, ours or the trainer's."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -33,6 +34,13 @@ class Tally:
         self.matrices = {sketch: sketch.zeros(rollouts) for sketch in sketches}
         self.heard: set[str] = set()
         self.missed: set[str] = set()
+
+    def of(self, rows: slice) -> Tally:
+        """A view, for a pass over some of the rollouts."""
+        view = copy.copy(self)
+        view.rollouts = len(range(self.rollouts)[rows])
+        view.matrices = {sketch: matrix[rows] for sketch, matrix in self.matrices.items()}
+        return view
 
     def add(self, name: str, score: Score) -> None:
         self.heard.add(name)

@@ -6,7 +6,7 @@ from reward_lens.probe import experts
 from reward_lens.probe.passes import is_checkpointed
 from reward_lens.probe.weights import Tensors
 from reward_lens.recorder.schedule import Costs
-from reward_lens.tap.trl.settings import has_entropy_bonus, is_rloo, weights_tokens
+from reward_lens.tap.trl.settings import has_entropy_bonus, has_router_loss, is_rloo, weights_tokens
 
 # In forward passes over the batch. Decoding is bound by memory, so it seldom takes less.
 GENERATION, FAST_GENERATION = 2.0, 1.0
@@ -15,27 +15,28 @@ LISTENING = 0.08
 PER_COORDINATE = 150
 # Up to this many parameters × tokens, a batch's pass takes milliseconds whatever it does.
 TINY = 2**26
+UNCAPPED_TOKENS = 4096
 
 
 def parameter_count(trainer: Any) -> int:
     return int(trainer.model.num_parameters())
 
 
+def longest(trainer: Any) -> int:
+    return int(trainer.args.max_completion_length or UNCAPPED_TOKENS)
+
+
 def costs(trainer: Any, parameters: Tensors, sketched: int, can_ride: bool, alike: bool) -> Costs:
     """`alike` is whether the loss scores the distribution that was sampled."""
     args, count = trainer.args, parameter_count(trainer)
     trained = sum(p.numel() for p in parameters.values())
-    tokens = args.max_completion_length or trainer.model.config.get_text_config().hidden_size
+    tokens = longest(trainer)
     own_pass = 2.0 + any(map(is_checkpointed, trainer.model.modules()))
     generation = FAST_GENERATION if trainer.use_vllm else GENERATION
     is_reused = (
         args.steps_per_generation * trainer.num_iterations > args.gradient_accumulation_steps
     )
-    terms = (
-        _has_kl_term(trainer)
-        + has_entropy_bonus(trainer)
-        + getattr(trainer, "aux_loss_enabled", False)
-    )
+    terms = _has_kl_term(trainer) + has_entropy_bonus(trainer) + has_router_loss(trainer)
     work = min(sketched, trained) * (2 + PER_COORDINATE / tokens)
     work += 2 * experts.listening_work(trainer.model, min(1.0, sketched / trained))
     ride = LISTENING + work / (count - experts.idle_parameters(trainer.model))

@@ -66,12 +66,14 @@ def replay(scorer: Scorer, loss: LossParts, part: Part, sketches: Sequence[Sketc
     tally = Tally(len(loss.mask), sketches)
     # The pass always starts at the log-probabilities, since FSDP2 gathers each layer on the way.
     slopes = {LOG_PROBABILITY: loss.mask * 0.0, part.output: part.slope * loss.scale}
+    fused = _fused(loss, slopes[LOG_PROBABILITY], slopes.get(ENTROPY))
     with scorer.passing():
-        with scorer.listener.following(tally):
-            outputs = loss.forward_again()
-        scorer.listener.backward([outputs[index] for index in slopes], list(slopes.values()))
-        fused = _fused(loss, slopes[LOG_PROBABILITY], slopes.get(ENTROPY))
-        scorer.head.add_fused(tally, fused, loss.temperature)
+        for rows in loss.chunks:
+            with scorer.listener.following(own := tally.of(rows)):
+                outputs = loss.forward_again(rows)
+            carried = [slope[rows] if slope.ndim else slope for slope in slopes.values()]
+            scorer.listener.backward([outputs[index] for index in slopes], carried)
+            scorer.head.add_fused(own, fused.at(rows), loss.temperature)
     _divide(tally, loss.mask.new_ones(1) * loss.scale)
     return tally
 

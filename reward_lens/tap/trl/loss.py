@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from reward_lens.probe.passes import RandomState
 from reward_lens.probe.weights import Tensors
@@ -114,13 +115,16 @@ class LossParts:
         self.entropy_mask: Tensor | None = None  # the trainer's own, which took a collective
         self.outputs: tuple[Any, ...] = ()  # the trainer's own
 
-    def before_forward(self, forward: Callable[[], Any], parameters: Tensors) -> None:
-        """Keep what it takes to repeat the forward pass that the trainer is about to run."""
+    def before_forward(self, forward: partial[Any], parameters: Tensors, at_once: int) -> None:
+        """Keep what it takes to repeat, `at_once` rollouts at a time, the trainer's next pass."""
         self._forward, self._random = forward, RandomState(parameters)
+        self.chunks = [slice(row, row + at_once) for row in range(0, len(self.mask), at_once)]
 
-    def forward_again(self) -> tuple[Tensor, ...]:
+    def forward_again(self, rows: slice) -> tuple[Tensor, ...]:
         self._random.restore()
-        return self._forward()
+        given = self._forward.args, self._forward.keywords
+        args, keywords = tree_map_only(Tensor, lambda batch: batch[rows], given)
+        return self._forward.func(*args, **keywords)
 
     def use(self, staleness: int, sampled_kl: float | None) -> Use:
         """`sampled_kl` is RLOO's, which it measures as it samples and not in its loss."""

@@ -76,7 +76,13 @@ class Probing:
         self._batch = math.ceil(state.global_step * min(1.0, updates_per_batch))
         estimate = costs.costs(trainer, parameters, size, self._can_ride, self._alike)
         self.plan = plan_probes(every, batches, estimate, has_budget=not self.no_budget)
-        self._has_both_ends = self.plan.rescued == 1 and not settings.has_dropout(model)
+        has_dropout = settings.has_dropout(model)
+        self._has_both_ends = self.plan.rescued == 1 and not has_dropout
+        # Gradients fill the memory by the time of a replay. But dropout's masks and the router
+        # loss belong to a whole micro-batch.
+        self._replayed_at_once = self.scorer.rollouts_at_once(costs.longest(trainer))
+        if has_dropout or settings.has_router_loss(trainer):
+            self._replayed_at_once = args.per_device_train_batch_size
         self.facts |= {"notes": [self.plan.note]} if self.plan.note else {}
 
     @contextmanager
@@ -131,7 +137,7 @@ class Probing:
         guard, tally = partial(self.team.guard, "probe"), None
         with guard():
             if self._in_budget:
-                loss.before_forward(forward, self.parameters)
+                loss.before_forward(forward, self.parameters, self._replayed_at_once)
                 self._losses.append(loss)
             elif self._is_riding and self._sheet:
                 tally = Tally(len(loss.mask), self._sheet.matrices, guard)

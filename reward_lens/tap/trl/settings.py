@@ -130,6 +130,10 @@ def has_entropy_bonus(trainer: Any) -> bool:
     return bool(getattr(trainer, "_entropy_bonus_enabled", False))
 
 
+def has_router_loss(trainer: Any) -> bool:
+    return bool(getattr(trainer, "aux_loss_enabled", False))
+
+
 def weights_tokens(trainer: Any) -> bool:
     """Whether the loss weights a fresh rollout's tokens unequally, by design."""
     corrects = trainer.use_vllm and getattr(trainer, "vllm_importance_sampling_correction", False)
