@@ -81,6 +81,7 @@ class Force:
         if np.count_nonzero(used & (is_tame := forces.age[spans] >= TAME_AGE)) >= FEWEST_SPANS:
             used &= is_tame
         self.rates = responses.value[used] / lengths[used, None]
+        self._dof = responses.dof[used]
         self._errors = np.sqrt(responses.variance[used]) / lengths[used, None]
         # An adaptive optimiser's first steps are unlike the rest, and stand only for themselves.
         self._first = int(forces.settled[spans[used]].argmax()) if used.any() else 0
@@ -124,9 +125,11 @@ class Force:
         sides = np.vstack([jumps[:1], jumps]), np.vstack([jumps, jumps[-1:]])
         sides[0][self._first] = sides[1][self._first]
         variances = np.mean([np.vecdot(weights, side) ** 2 for side in sides], 0) / 2
+        between = Estimate.of(value, variances.sum(), min(satterthwaite(variances, 1), len(jumps)))
         # A few neighbours may agree by chance, more closely than each one's groups do.
-        variance = max(variances.sum(), np.sum(np.vecdot(np.abs(weights), self._errors) ** 2))
-        return Estimate.of(value, variance, min(satterthwaite(variances, 1), len(jumps)))
+        variances = np.vecdot(np.abs(weights), self._errors) ** 2
+        within = Estimate.of(value, variances.sum(), satterthwaite(variances, self._dof))
+        return max(between, within, key=lambda estimate: estimate.high)
 
 
 class Credits:
