@@ -24,6 +24,7 @@ def test_the_page_works_offline_with_findings_first(tmp_path, width):
         assert page.inner_text("#findings h3").endswith('more for answers that say "really".')
         widths = page.eval_on_selector_all("img", "all => all.map(image => image.naturalWidth)")
         assert len(widths) > 15 and min(widths) > 0
+        assert "judge" in page.inner_text("#credit")
         closed = page.locator("#budget details:not([open])").first.element_handle()
         closed.query_selector("summary").click()
         assert closed.query_selector("img").is_visible()
