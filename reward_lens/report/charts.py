@@ -58,10 +58,11 @@ def health_chart(panel: Panel) -> str:
 
 def curve_chart(curve: Curve) -> str:
     axes = _axes(3.4, 1.9)
-    level, band = np.array(curve.level), 1.96 * np.array(curve.change_stderr)
-    change = level - level[0]
+    change = np.array(curve.level) - curve.level[0]
     axes.axhline(0, color=GREY, linewidth=0.6)
-    axes.fill_between(curve.steps, change - band, change + band, color=DOWN, alpha=0.18, lw=0)
+    axes.fill_between(
+        curve.steps, curve.change_low, curve.change_high, color=DOWN, alpha=0.18, lw=0
+    )
     axes.plot(curve.steps, change, color=DOWN, linewidth=1.5)
     axes.set_xlabel("step", fontsize=8)
     axes.set_ylabel("change", fontsize=8)

@@ -16,9 +16,15 @@ MOST_UNCOVERED = 0.01
 
 
 class Probe:
-    """`first_row` and `first_column` are places among the rows that have these `ids`."""
+    """`first_row` and `first_column` are places among the rows that have these `ids`.
 
-    def __init__(self, row: pa.StructScalar, ids: np.ndarray) -> None:
+    With `weights`, the scored rollouts stand for the whole batch as the trainer's policy would have
+    sampled it. `importance` is that policy's probability over the sampler's, for every row.
+    """
+
+    def __init__(
+        self, row: pa.StructScalar, ids: np.ndarray, importance: np.ndarray | None = None
+    ) -> None:
         self._row = row
         self.start: int = row["start"].as_py()
         self.stop: int = row["step"].as_py()
@@ -32,7 +38,11 @@ class Probe:
         self.log_ratio = self.array("log_ratio" if self.has_both_ends else "delta")
         ones = np.ones(len(self.log_ratio))
         self.chance = self.array("chance") if self.has("chance") else ones  # of being scored
-        self.weights = self.array("is_scored") / self.chance if self.has("chance") else ones
+        self.is_scored = (self.array("is_scored") if self.has("chance") else ones) > 0
+        self.rows = slice(self.first_row, self.first_row + len(ones))
+        self.weights = self.is_scored / self.chance
+        if importance is not None:
+            self.weights *= importance[self.rows]
 
     def has(self, name: str) -> bool:
         return self._row[name].is_valid
@@ -77,17 +87,19 @@ class Probe:
             return "unscored parameters moved"
         # The gain averages 0, unless the old policy wrote things that the new one no longer does.
         lost = self.gain.mean() > max(0.02, 4 * self.gain.std() / np.sqrt(len(self.gain)))
-        is_long = rms(self.log_ratio[self.weights > 0]) > LONGEST_SPAN
+        is_long = rms(self.log_ratio[self.is_scored]) > LONGEST_SPAN
         return "too long" if is_long or (lost and self.has_both_ends) else None
 
 
-def read_probes(table: pa.Table, ids: np.ndarray, gaps: Sequence[Gap]) -> list[Probe]:
+def read_probes(
+    table: pa.Table, ids: np.ndarray, gaps: Sequence[Gap], importance: np.ndarray | None = None
+) -> list[Probe]:
     """The probes, less any that touch a gap or came after the weights stopped being finite."""
     table = pa.concat_tables([PROBES.empty_table(), table], promote_options="permissive")
-    probes = (Probe(row, ids) for batch in table.to_batches() for row in batch.to_struct_array())
-    return [
-        probe
-        for probe in probes
-        if np.isfinite(probe.log_ratio).all()
-        and not any(probe.start <= gap.until and gap.since <= probe.stop for gap in gaps)
-    ]
+    rows = (row for batch in table.to_batches() for row in batch.to_struct_array())
+    probes = (Probe(row, ids, importance) for row in rows if not _touches(row, gaps))
+    return [probe for probe in probes if np.isfinite(probe.log_ratio).all()]
+
+
+def _touches(row: pa.StructScalar, gaps: Sequence[Gap]) -> bool:
+    return any(row["start"].as_py() <= g.until and g.since <= row["step"].as_py() for g in gaps)

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from reward_lens.measure.frame.blocks import DEFAULT, floats, prefixed
 from reward_lens.measure.frame.diversity import diversity
+from reward_lens.measure.frame.importance import importance_ratios
 from reward_lens.measure.frame.probes import Probe, read_probes
 from reward_lens.measure.frame.series import Series, metrics_of
 from reward_lens.measure.frame.slices import Slice, slices_of, sources_among
@@ -90,7 +91,12 @@ class Run:
 
     @cached_property
     def probes(self) -> list[Probe]:
-        return read_probes(self.frame.probes, self.ids, self.frame.gaps)
+        return read_probes(self.frame.probes, self.ids, self.frame.gaps, self.importance)
+
+    @cached_property
+    def importance(self) -> np.ndarray | None:
+        """Each rollout's π_trainer/π_sampler, if another engine sampled and they can be used."""
+        return importance_ratios(self.updates.mismatch)
 
     @cached_property
     def by_stretch(self) -> list[tuple[Stretch, Run]]:

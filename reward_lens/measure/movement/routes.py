@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Literal, overload
 
 import numpy as np
 
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.movement.batch import BatchMeans
-from reward_lens.measure.movement.curve import Changes, Curve, Fit
-from reward_lens.measure.movement.paired import PairedSpans
+from reward_lens.measure.movement.blend import Blend
+from reward_lens.measure.movement.curve import Curve, traced
+from reward_lens.measure.movement.levels import Levels, knots_of
+from reward_lens.measure.movement.paired import Changes, PairedSpans
 from reward_lens.result import Result, table
-from reward_lens.stats.arithmetic import running_total
-from reward_lens.stats.estimates import UNKNOWN, ZERO, Estimate, satterthwaite
+from reward_lens.stats.estimates import UNKNOWN, Estimate, satterthwaite
 
 DISAGREEMENT_RATE = 0.01  # how often a run's routes are said to disagree when they do not
 
@@ -48,8 +48,8 @@ class Spans(Sequence[Span]):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
-        start, stop, value, variance = (column[index] for column in self._changes)
-        change = Estimate.of(value, variance, self._dof[index])
+        start, stop, value, variance, bias = (column[index] for column in self._changes)
+        change = Estimate.of(value, variance + bias**2, self._dof[index])
         return Span(int(start), int(stop), change, self._flags[index])
 
     def __repr__(self) -> str:
@@ -58,10 +58,10 @@ class Spans(Sequence[Span]):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class FeatureMovement(Result):
-    """How far one feature's mean moved between the first batch and the last.
+    """How far one feature's mean under the policy moved, from the first batch to the last.
 
     Attributes:
-        total: The best estimate, from the routes that `route` names.
+        total: The best estimate, from the routes that `route` names. `curve` ends on it.
         paired: The sum of the unflagged paired spans. None without probes.
         batch: The total from batch means alone.
         agreement: Paired less batch route over the same spans. It should include 0.
@@ -89,83 +89,81 @@ class Routes:
     """The estimates of feature `i`'s movement."""
 
     def __init__(self, run: Run, means: BatchMeans, i: int) -> None:
-        self.run, self.i, self.steps = run, i, means.steps
-        self.mean, self.variance, self.dof = means.mean[:, i], means.variance[:, i], means.dof[i]
-        self.is_measured = np.count_nonzero(~np.isnan(self.mean)) >= 2
+        self.run, self.means, self.i = run, means, i
+        values = run.values[:, i]
+        self.bounds = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
+        levels = means.levels(i)
+        self.alone = levels and levels.within(*self.bounds)
 
     def by_batch(self) -> FeatureMovement:
-        if not self.is_measured:
-            return FeatureMovement(total=UNKNOWN, batch=UNKNOWN, curve=Curve((), (), ()), spans=())
-        steps, variance, count = self.steps, self.variance, len(self.steps) - 1
-        changes = Changes(steps[:-1], steps[1:], np.diff(self.mean), variance[1:] + variance[:-1])
-        spans = Spans(changes, np.full(count, self.dof), [None] * count)
-        total = self._total(self._alone, self.dof)
-        return FeatureMovement(total=total, batch=total, curve=self._alone.curve(), spans=spans)
+        if not self.alone:
+            return FeatureMovement(total=UNKNOWN, batch=UNKNOWN, curve=Curve(), spans=())
+        means, count = self.means, len(self.means.steps) - 1
+        steps, value, variance = means.steps, means.mean[:, self.i], means.variance[:, self.i]
+        errors = variance[1:] + variance[:-1], np.zeros(count)
+        changes = Changes(steps[:-1], steps[1:], np.diff(value), *errors)
+        spans = Spans(changes, np.full(count, means.dof[self.i]), [None] * count)
+        curve, total = traced(self.alone, self.bounds)
+        return FeatureMovement(total=total, batch=total, curve=curve, spans=spans)
 
     def combined(self, paired: PairedSpans) -> FeatureMovement:
-        """One fit to both routes, where they agree and the probes can be trusted."""
-        if not self.is_measured:
+        """Both routes, where they agree and the probes can be trusted."""
+        if not (alone := self.alone):
             return self.by_batch()
-        run, dof, changes = self.run, self.dof, paired.changes(self.i)
+        changes, usable = paired.changes(self.i), self._usable(paired)
         result = replace(self.by_batch(), spans=Spans(changes, paired.dof, paired.flags))
-        # Where a feature was never present its scores say nothing, rather than that it stood still.
-        present = run.presence[run.batch_at(paired.stops), self.i] > 0
-        usable = paired.trusted & present & np.isfinite(changes.variance)
         if not usable.any():
             return result
-        starts, stops, value, variance = (column[usable] for column in changes)
-        paired_dof = satterthwaite(variance, paired.own_dof[usable])
-        summed = Estimate.of(value.sum(), variance.sum(), paired_dof)
-        expected, uncertainty = self._alone.change(starts, stops)
-        variances = np.array([variance.sum(), uncertainty])
-        both_dof = satterthwaite(variances, np.array([paired_dof, dof]))
-        gap = Estimate.of(summed.value - expected, variances.sum(), both_dof)
-        result, batch = replace(result, paired=summed, agreement=gap), result.batch
-        if any(settings.truncated_sampling for settings in run.every_setting):
+        changes = changes.only(usable)
+        dof = satterthwaite(changes.variance, paired.own_dof[usable])
+        result = replace(result, paired=_sum_of(changes, dof))
+        if not (covered := changes.covers(alone.steps)).any():
             return result
-        if gap.excludes_zero(DISAGREEMENT_RATE / len(run.names)):
-            moved = Estimate.of(batch.value + gap.value, batch.stderr**2 + gap.stderr**2, both_dof)
-            either = _spanning(summed, batch) if usable.all() else _spanning(batch, moved)
-            return replace(result, total=either, route="disputed")
-        both = Fit(self.steps, self.mean, self.variance, changes.merged(usable))
-        total = self._total(both, paired_dof if usable.all() else min(paired_dof, dof))
-        return replace(result, total=total, route="combined", curve=both.curve())
+        both = Blend(alone, changes.between(alone.steps), covered, dof)
+        result = replace(result, agreement=both.gap)
+        if any(settings.truncated_sampling for settings in self.run.every_setting):
+            return result
+        if alone.covariance.any() and both.gap.excludes_zero(self._rate):
+            first, rival = (both.at(1), alone) if covered.all() else (alone, both.at(1))
+            curve, total = traced(first, self.bounds, rival)
+            return replace(result, total=total, route="disputed", curve=curve)
+        curve, total = traced(both.at(both.best), self.bounds)
+        # A smaller variance can still give a wider interval, if it has fewer degrees of freedom.
+        if total.high - total.low > result.batch.high - result.batch.low:
+            return result
+        return replace(result, total=total, route="combined", curve=curve)
 
     def summed(self, paired: PairedSpans) -> FeatureMovement:
         """Where the spans hold the states fixed, and batch means do not."""
-        if np.isnan(self.mean).all():
+        means = self.means.mean[:, self.i]
+        if np.isnan(means).all():
             return self.by_batch()
         # The log-ratios are exact, so a long span is noisy but unbiased, and leaving it out is not.
         changes = paired.changes(self.i)
         dof = satterthwaite(changes.variance, paired.own_dof)
-        total = Estimate.of(changes.value.sum(), changes.variance.sum(), dof)
-        pieces = changes.merged(np.ones(len(changes.value), bool))
-        curve = Curve(
-            (int(changes.starts[0]), *pieces.stops.tolist()),
-            tuple((self.mean[~np.isnan(self.mean)][0] + running_total(pieces.value)).tolist()),
-            tuple(np.sqrt(running_total(pieces.variance)).tolist()),
-        )
+        steps = np.append(changes.starts[0], changes.stops)
+        knots = steps[knots_of(steps).starts]
+        pieces = changes.between(knots)
+        levels = Levels(knots, means[~np.isnan(means)][0], pieces.value, pieces.covariance, dof)
+        curve, total = traced(levels, self.bounds)
         spans = Spans(changes, paired.dof, paired.flags)
         return replace(
             self.by_batch(), total=total, route="paired", paired=total, curve=curve, spans=spans
         )
 
-    @cached_property
-    def _alone(self) -> Fit:
-        return Fit(self.steps, self.mean, self.variance)
+    @property
+    def _rate(self) -> float:
+        return DISAGREEMENT_RATE / len(self.run.names)
 
-    @cached_property
-    def _is_constant(self) -> bool:
-        values = self.run.values[:, self.i]
-        return bool(np.nanmin(values) == np.nanmax(values))
+    def _usable(self, paired: PairedSpans) -> np.ndarray:
+        run, i = self.run, self.i
+        # The sampler's shift of such a mean also shifts its condition, which the weights miss.
+        if self.means.shifted[i] and np.isnan(run.values[:, i]).any():
+            return np.zeros_like(paired.trusted)
+        # Where a feature was never present its scores say nothing, rather than that it stood still.
+        present = run.presence[run.batch_at(paired.stops), i] > 0
+        return paired.trusted & present & np.isfinite(paired.variance[:, i])
 
-    def _total(self, fit: Fit, dof: float) -> Estimate:
-        if self._is_constant or not np.any(self.variance[np.isfinite(self.variance)]):
-            return ZERO
-        return Estimate.of(*fit.change(self.steps[:1], self.steps[-1:]), dof)
 
-
-def _spanning(first: Estimate, second: Estimate) -> Estimate:
-    """The first's value, with an interval that holds whichever of the two is right."""
-    low, high = min(first.low, second.low), max(first.high, second.high)
-    return Estimate(first.value, max(first.value - low, high - first.value) / 1.96, low, high)
+def _sum_of(changes: Changes, dof: float) -> Estimate:
+    return Estimate.of(changes.value.sum(), changes.variance.sum() + changes.bias.sum() ** 2, dof)

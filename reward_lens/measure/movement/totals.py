@@ -57,8 +57,10 @@ def move(
         paired = PairedSpans(run, probes)
         moved = [feature.combined(paired) for feature in routes]
         notes = list(_paired_notes(run, probes, moved))
-    if late := np.count_nonzero(run.updates.steps > stop):
+    if stop < run.steps[-1]:  # no run measures its last batch's updates
+        late = np.count_nonzero(run.updates.steps > stop)
         notes.append(say("unmeasured", count=late, step=stop))
+    notes += _sampler_notes(run)
     if pushes:
         moved = [replace(each, by_reward=pushes(i)) for i, each in enumerate(moved)]
     features = dict(zip(run.names, moved, strict=True))
@@ -71,6 +73,8 @@ def _why_batch_alone(run: Run, probes: Sequence[Probe]) -> str | None:
         return say("one_batch")
     if not probes:
         return run.settings.no_probes or ""
+    if run.updates.mismatch and run.importance is None:
+        return say("cannot_weight")
     if run.states_drift:
         if np.mean([probe.flag is None for probe in probes]) < FEWEST_TRUSTED:
             return say("spans_too_long")
@@ -79,6 +83,16 @@ def _why_batch_alone(run: Run, probes: Sequence[Probe]) -> str | None:
         if sum(lengths) < last - run.steps[0] or run.steps[-1] - last > max(lengths):
             return say("spans_apart")
     return None
+
+
+def _sampler_notes(run: Run) -> Iterator[str]:
+    """Whose movement it is, if another engine sampled."""
+    if run.importance is not None:
+        yield say("sampler_weighted")
+    elif run.updates.mismatch:
+        yield say("sampler_too_far")
+    elif any(settings.sampled_apart for settings in run.every_setting):
+        yield say("sampler_unknown")
 
 
 def _paired_notes(

@@ -18,6 +18,13 @@ OF_MOVEMENT = {
     "hold the kept tokens fixed. Totals and curves come from batch means.",
     "disputed": "The two routes disagree on {features}, so the interval covers both. Prompts or "
     "rewards that change during the run move batch means, but not the policy.",
+    "sampler_weighted": "Another engine sampled. Movement is that of the trainer's policy, with "
+    "rollouts weighted for the difference.",
+    "cannot_weight": "The probes need rollouts that stand for the trainer's policy.",
+    "sampler_too_far": "The sampler's probabilities are too far from the trainer's to correct for. "
+    "Movement is that of the sampler's rollouts, and its intervals may not hold the trainer's.",
+    "sampler_unknown": "Another engine sampled and gave no probabilities. Movement takes it to "
+    "match the trainer's policy, and its intervals may not hold if it does not.",
     "dropout": "Dropout was on while sampling and the probes score without it, so the paired route "
     "is approximate. With the model's dropout at 0 it is exact.",
 }
