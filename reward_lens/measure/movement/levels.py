@@ -19,10 +19,10 @@ from reward_lens.stats.groups import Groups
 MOST_KNOTS = 64
 # Prior weights. A width is a share of the run. A walk's size is its variance over the whole run,
 # in units of the variance of the run's mean.
-WIDTHS = {1.0: 2, 0.2: 2, 0.1: 2, 0.05: 2, 0.02: 1, 0.001: 0.5}
-WALKS = {0.0: 1.0} | {50.0 * 5**k: 0.1 for k in range(9)}
-AT_EACH_END = 0.2  # the weight of shapes that are centred there, against 1 for all between
-NEGLIGIBLE = 1e-6
+WIDTHS = {1.0: 3, 0.2: 2, 0.1: 2, 0.05: 2, 0.02: 1, 0.001: 1}
+WALKS = {0.0: 1.0} | {50.0 * 5**k: 0.06 for k in range(9)}
+AT_EACH_END = 0.25  # the weight of shapes that are centred there, against 1 for all between
+NEGLIGIBLE = 1e-5
 
 
 class Levels(NamedTuple):

@@ -115,11 +115,11 @@ class PairedSpans:
         self.value[at] = unit.value * distance
         self.own_dof[at], self.dof[at] = unit.dof, window_sum(unit.dof, NEIGHBOURS)
 
-        scatter = _nearby_mean(unit.variance)
+        scatter = _pooled(unit.variance)
         first_order = np.array([not probe.has_both_ends for probe in probes])
         # A sketch's error is shared by a batch's groups, so it shows only from span to span.
         sketched = first_order & np.array([probe.sketched_share < 1 for probe in probes])
-        between = _nearby_mean(_between_spans(unit.value)) if sketched.any() else scatter
+        between = _pooled(_between_spans(unit.value)) if sketched.any() else scatter
         scatter[sketched] = np.maximum(scatter, between)[sketched]
 
         if not any(probe.is_scored.any() for probe in probes):
@@ -131,10 +131,11 @@ class PairedSpans:
         self.bias[at] = first_order[:, None] * CURVATURE * square * np.sqrt(feature)
 
 
-def _nearby_mean(values: np.ndarray) -> np.ndarray:
+def _pooled(values: np.ndarray) -> np.ndarray:
     if not np.isfinite(values).all():  # as for a single span with no scatter to go by
         return values
-    return window_sum(values, NEIGHBOURS) / window_sum(np.ones((len(values), 1)), NEIGHBOURS)
+    mean = window_sum(values, NEIGHBOURS) / window_sum(np.ones((len(values), 1)), NEIGHBOURS)
+    return np.maximum(mean, values / 5)  # a span that is unlike its neighbours keeps its own
 
 
 def _mean_square(probes: Sequence[Probe]) -> np.ndarray:
