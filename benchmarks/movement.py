@@ -30,6 +30,7 @@ PROBED = {
 
 def by_batch(runs):
     print("For `correct` / `length`: covered, then seen by movement, the t-test and the trend test")
+    plain = []
     for label, design in DESIGNS.items():
         print(label)
         rise = 18 / np.sqrt(design["steps"] * design["groups"])  # so that the t-test often misses
@@ -40,8 +41,10 @@ def by_batch(runs):
                 for name, moved in movement(made.run()).items():
                     seen = moved.total.excludes_zero(), *classical(made.features[name])
                     rows.append((holds(moved.total, made.exact[name]), *seen))
+                    plain += seen[:1] if classical(made.features[name], 0.001)[0] else ()
             shares = np.reshape(rows, (runs, 2, -1)).mean(0).T
             print(f"  {shape:16}", *(f"{a:6.1%} /{b:6.1%}  " for a, b in shares), flush=True)
+    print(f"Where the t-test has p < 0.001, movement sees {sum(plain)} of {len(plain)}")
 
 
 def with_probes(runs):

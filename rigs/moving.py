@@ -122,15 +122,15 @@ def holds(estimate, exact):
     return estimate.low <= exact <= estimate.high
 
 
-def classical(values):
-    """Whether a t-test of the first third of the groups against the last sees a change at 5%, and
-    whether a test of the trend does."""
+def classical(values, rate=0.05):
+    """Whether a t-test of the first third of the groups against the last sees a change, and whether
+    a test of the trend does."""
     means = values.reshape(-1, SIZE).mean(1)
     first, last, count = means[: len(means) // 3], means[-(len(means) // 3) :], len(means)
     if not (error := np.sqrt((first.var(ddof=1) + last.var(ddof=1)) / len(first))):
         return first[0] != last[0], False
     r = np.corrcoef(np.arange(count), means)[0, 1]
     return (
-        abs(last.mean() - first.mean()) > special.stdtrit(2 * len(first) - 2, 0.975) * error,
-        abs(r) * np.sqrt((count - 2) / (1 - r**2)) > special.stdtrit(count - 2, 0.975),
+        abs(last.mean() - first.mean()) > special.stdtrit(2 * len(first) - 2, 1 - rate / 2) * error,
+        abs(r) * np.sqrt((count - 2) / (1 - r**2)) > special.stdtrit(count - 2, 1 - rate / 2),
     )

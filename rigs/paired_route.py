@@ -3,7 +3,7 @@
 import numpy as np
 
 from reward_lens import AuditCallback, measure
-from rigs import oracle
+from rigs import oracle, sampler
 
 SETTINGS = {
     "fp32": {},
@@ -44,3 +44,13 @@ def summarise(rows):
     truth, value, low, high, batch = rows.T
     gain = np.sqrt(np.nanmean((batch - truth) ** 2) / np.mean((value - truth) ** 2))
     return gain, value @ truth / (truth @ truth), np.mean((low <= truth) & (truth <= high))
+
+
+def with_sampler(folder, seed, skew, steps=30, **settings):
+    """A record of default probes under the stand-in for vLLM, and the trainer's exact totals."""
+    audit, history = AuditCallback(), oracle.History()
+    with sampler.standing_in(skew):
+        settings |= {"seed": seed, "max_steps": steps, "use_vllm": True}
+        oracle.trainer(folder, [audit, history], **settings).train()
+    exact = oracle.Exact().changes([history.weights[0], history.weights[-2]])
+    return audit.record, {name: change[0] for name, change in exact.items()}

@@ -116,9 +116,8 @@ class PairedSpans:
         self.own_dof[at], self.dof[at] = unit.dof, window_sum(unit.dof, NEIGHBOURS)
 
         scatter = _pooled(unit.variance)
-        first_order = np.array([not probe.has_both_ends for probe in probes])
         # A sketch's error is shared by a batch's groups, so it shows only from span to span.
-        sketched = first_order & np.array([probe.sketched_share < 1 for probe in probes])
+        sketched = np.array([probe.sketched_share < 1 for probe in probes])
         between = _pooled(_between_spans(unit.value)) if sketched.any() else scatter
         scatter[sketched] = np.maximum(scatter, between)[sketched]
 
@@ -128,6 +127,7 @@ class PairedSpans:
         square, feature = _mean_square(probes), _within_variance(run, probes)
         least = square * _least_variance(run, probes, feature)
         self.variance[at] = np.maximum(scatter * distance**2, least)
+        first_order = np.array([not probe.has_both_ends for probe in probes])
         self.bias[at] = first_order[:, None] * CURVATURE * square * np.sqrt(feature)
 
 
