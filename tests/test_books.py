@@ -82,6 +82,10 @@ def test_every_term_agrees_with_its_exact_value(train):
         {"optim": "sgd", "max_grad_norm": 0},
         {"optim": "rmsprop"},
         {"optim": "adamw_torch"},
+        {
+            "activation_checkpointing": True,
+            "activation_checkpointing_kwargs": {"use_reentrant": True},
+        },
     ],
     ids=str,
 )
@@ -110,22 +114,9 @@ def test_the_slope_follows_each_optimisers_momentum(train, optimizer):
     assert result.verdict == "closed" and result.lande.slope.value == pytest.approx(1, abs=0.25)
 
 
-@pytest.mark.parametrize(
-    ("settings", "reason"),
-    [
-        ({"optim": "adafactor"}, "Adafactor"),
-        (
-            {
-                "activation_checkpointing": True,
-                "activation_checkpointing_kwargs": {"use_reentrant": True},
-            },
-            "use_reentrant=False",
-        ),
-    ],
-)
-def test_what_cannot_be_rebuilt_is_named_absent(train, settings, reason):
-    result = measure.reconcile(train(**settings), oracle.FEATURES)
-    assert reason in result["a"].terms["u_momentum"].absent
+def test_what_cannot_be_rebuilt_is_named_absent(train):
+    result = measure.reconcile(train(optim="adafactor"), oracle.FEATURES)
+    assert "Adafactor" in result["a"].terms["u_momentum"].absent
     assert result.movement["a"].route == "combined" and not result.lande.independent
 
 

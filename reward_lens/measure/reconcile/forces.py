@@ -133,9 +133,8 @@ class Forces:
 
 def total(series: Sampled, *place: int) -> Estimate:
     """One entry of the series, summed over the spans."""
-    variance = series.variance[:, *place]
-    value = series.value[:, *place].sum()
-    return Estimate.of(value, variance.sum(), satterthwaite(variance, series.dof))
+    value, variance = (np.moveaxis(each, 0, -1)[place] for each in (series.value, series.variance))
+    return Estimate.of(value.sum(), variance.sum(), satterthwaite(variance, series.dof))
 
 
 def training_basis(run: Run) -> np.ndarray:
