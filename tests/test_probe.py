@@ -129,14 +129,36 @@ def test_scores_heard_in_the_trainers_pass_equal_those_of_our_own(train, monkeyp
         assert not record.notes and not record.probes["uncovered_share"].to_numpy().any()
         return record.probes.slice(1)
 
-    with mock.patch.object(Sheet, "put", autospec=True, side_effect=Sheet.put) as put:
+    with mock.patch.object(Sheet, "expect", autospec=True, side_effect=Sheet.expect) as expect:
         ridden = probes("ridden")
-    assert np.mean([np.mean(c.args[3]) for c in put.call_args_list if len(c.args) > 3]) > 0.3
+    assert np.mean([np.mean(call.args[2]) for call in expect.call_args_list]) > 0.3
     monkeypatch.setattr(hearing, "IMPURITY", -1)
     apart = probes("apart")
     for name in ("delta", "kernel"):
         ours, theirs = (np.concatenate(table[name].to_pylist()) for table in (ridden, apart))
         assert 0 < np.linalg.norm(ours - theirs) < 1e-4 * np.linalg.norm(theirs)
+
+
+def test_movement_is_as_sampled_where_the_loss_shifts_absolute_positions(train):
+    model = build("gpt2", vocab_size=5, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    history = oracle.History()
+    record = train(history, model=model, audit=AuditCallback(), max_steps=14, learning_rate=1e-5)
+    books = measure.reconcile(record, oracle.FEATURES)
+    assert (
+        books.verdict == "closed" and books["a"].terms["u_MC"].u < 1e-3 * books["a"].predicted_rms
+    )
+    probe = next(row for row in record.probes.to_pylist() if row["along_update"] is None)
+    rows = record.rollouts.slice(probe["first_row"], 32).to_pylist()
+    assert len({row["prompt"] for row in rows}) > 1
+
+    def log_probability(row, step):
+        model.double().load_state_dict(history.weights[step])
+        ids, count = torch.tensor(row["prompt_token_ids"] + row["token_ids"]), len(row["token_ids"])
+        logs = model(ids[None, :-1]).logits[0, -count:].log_softmax(-1)
+        return logs[range(count), ids[-count:]].sum().item()
+
+    exact = [log_probability(r, probe["step"]) - log_probability(r, probe["start"]) for r in rows]
+    assert probe["delta"] == pytest.approx(exact, abs=0.01 * np.std(exact))
 
 
 @given(st.lists(st.booleans(), min_size=2, max_size=40), st.floats(0.01, 1))

@@ -56,7 +56,8 @@ class Prober:
         last, self._step = self.mark and self.mark.sketch, step
         is_kept = last and last.share == 1 and self._reuses_whole
         self.sketch = last if last and is_kept else Sketch(self.parameters, self._size, step)
-        return Sheet(rollouts, [sketch for sketch in (last, opens and self.sketch) if sketch])
+        sketches = [sketch for sketch in (last, opens and self.sketch) if sketch]
+        return Sheet(rollouts, sketches, self.sketch)
 
     @property
     def can_rewind(self) -> bool:
@@ -114,7 +115,7 @@ class Prober:
         sketch, self.span = self.sketch, None
         self._next = Mark(self._step, sketch, sketch.take(self.parameters))
         if opens:
-            stands_for = torch.from_numpy(sheet.is_scored / sheet.chance).float()
+            stands_for = torch.from_numpy(sheet.stands_for).float()
             ids, columns = torch.tensor(sheet.ids), sheet.scores(sketch)
             self.span = Span(sketch, ids, columns, stands_for, has_budget, self._ranks)
 

@@ -23,8 +23,10 @@ def test_a_record_gives_the_rows_and_results_that_the_release_read(name, expecte
     if "verdict" not in expected:
         return
     result = measure.reconcile(record).to_dict()
-    moved = {name: f["total"]["value"] for name, f in result["movement"]["features"].items()}
-    assert result["verdict"] == expected["verdict"] and moved == pytest.approx(expected["movement"])
+    totals = {name: f["total"] for name, f in result["movement"]["features"].items()}
+    assert result["verdict"] == expected["verdict"] and list(totals) == list(expected["movement"])
+    for name, value in expected["movement"].items():  # which another estimator gave
+        assert totals[name]["low"] - 1e-9 <= value <= totals[name]["high"] + 1e-9
 
 
 def test_its_checkpoint_verifies_and_its_credentials_are_not_shown():

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from reward_lens.probe.passes import RandomState
 from reward_lens.probe.weights import Tensors
 from reward_lens.tap.patches import Overlay
-from reward_lens.tap.trl.settings import is_rloo
+from reward_lens.tap.trl.settings import has_absolute_positions, is_rloo
 
 # Added to the trainer's batch, this tensor follows its rows through shuffling and splitting.
 ROW_IDS = "audit_row_ids"
@@ -151,6 +151,13 @@ class LossParts:
     @cached_property
     def has_tokens(self) -> np.ndarray:
         return self.mask.any(1).cpu().numpy()
+
+    @cached_property
+    def as_sampled(self) -> np.ndarray | bool:
+        """TRL's loss counts a prompt's padding in its positions, and generation does not."""
+        if not has_absolute_positions(self._trainer.model):
+            return True
+        return self.inputs["prompt_mask"][:, 0].bool().cpu().numpy()
 
     @cached_property
     def scale(self) -> float:

@@ -60,7 +60,7 @@ class OwnPasses:
             tally, factor = hearing.replay_scores(self.scorer, loss, plain, sketches)
             found["plain"] += factor.to(sketch.device) @ tally.matrices[sketch]
             if sheet:
-                sheet.put(sheet.rows_of(loss.ids), tally, loss.has_tokens)
+                sheet.put_trained(sheet.rows_of(loss.ids), tally, loss.has_tokens, loss.as_sampled)
             for part in others:
                 if part.name in active:
                     tally = hearing.replay(self.scorer, loss, part, [sketch])

@@ -71,7 +71,8 @@ class Probing:
         rollouts = args.generation_batch_size * math.ceil(updates_per_batch)
         held = max(rollouts // team.ranks.count, min(rollouts, KERNEL_ROWS))
         size = sketch_size(costs.parameter_count(trainer), held)
-        self.prober = Prober(parameters, size, team.ranks.index, team.ranks.count, self._alike)
+        is_one_score = self._alike and not settings.has_absolute_positions(model)
+        self.prober = Prober(parameters, size, team.ranks.index, team.ranks.count, is_one_score)
         batches = math.ceil(state.max_steps * min(1.0, updates_per_batch))
         self._batch = math.ceil(state.global_step * min(1.0, updates_per_batch))
         estimate = costs.costs(trainer, parameters, size, self._can_ride, self._alike)
@@ -158,7 +159,7 @@ class Probing:
         if (sheet := self._sheet) and sheet.matrices:
             completions = [c for generation in self._fresh for c in generation.completed()]
             for loss in self._losses if self._alike else ():
-                sheet.expect(sheet.rows_of(loss.ids), loss.has_tokens)
+                sheet.expect(sheet.rows_of(loss.ids), loss.has_tokens, loss.as_sampled)
             seed = self.trainer.state.global_step * self.team.ranks.count + self.team.ranks.index
             chosen = sheet.draw_more(self._rescued, seed)
         self._passes = OwnPasses(self.scorer, self._losses, completions, chosen)
@@ -212,9 +213,8 @@ class Probing:
         if not (self._sheet and rides):  # the other ranks must learn of it, or they would wait
             raise ValueError("the trainer's pass could not be followed")
         for ride in rides:
-            self._sheet.put(
-                self._sheet.rows_of(ride.loss.ids), ride.tally, ride.finish(self.scorer)
-            )
+            rows, are_sound = self._sheet.rows_of(ride.loss.ids), ride.finish(self.scorer)
+            self._sheet.put_trained(rows, ride.tally, are_sound, ride.loss.as_sampled)
 
     def _close(self, sheet: Sheet, passes: OwnPasses, add_up: AddUp) -> Piece | None:
         """Complete the sheet, and end there the span that began at the last probe."""

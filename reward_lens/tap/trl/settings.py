@@ -163,6 +163,12 @@ def head_type(trainer: Any) -> torch.dtype | None:
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision)
 
 
+def has_absolute_positions(model: Any) -> bool:
+    """Only rotary positions are known not to mind a shift."""
+    keys = vars(model.config.get_text_config())
+    return not any("rope" in key or "rotary" in key for key in keys)
+
+
 def has_dropout(model: nn.Module) -> bool:
     return any(map(_drops, model.modules()))
 
