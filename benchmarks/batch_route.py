@@ -35,7 +35,7 @@ if __name__ == "__main__":
     for label in still[0]:
         verdicts, covered = zip(*(result[label] for result in still), strict=True)
         print(
-            f"{label}: wrong in {rate(verdict != 'closed' for verdict in verdicts)}, "
+            f"{label}: wrong in {rate(v in ('incomplete', 'over') for v in verdicts)}, "
             f"totals covered {np.mean(covered):.1%} {dict(Counter(verdicts))}"
         )
     print("Length drifts by half: incomplete in", rate(v == "incomplete" for v in drifting))

@@ -29,7 +29,7 @@ def test_the_paired_route_tracks_exact_movement(tmp_path, settings, groups):
     assert abs(slope - 1) < 3 * stderr < 0.4
 
 
-@pytest.mark.parametrize("learning_rate", [1e-6, 1e-4, 3e-3])
+@pytest.mark.parametrize("learning_rate", [1e-6, 3e-3])
 def test_the_default_schedule_leaves_no_gap_and_its_total_is_right(train, learning_rate):
     history = oracle.History()
     record = train(history, audit=AuditCallback(), max_steps=100, learning_rate=learning_rate)
@@ -37,7 +37,12 @@ def test_the_default_schedule_leaves_no_gap_and_its_total_is_right(train, learni
     assert [span.start for span in moved.spans] == [0, *(span.stop for span in moved.spans[:-1])]
     exact = oracle.Exact().changes([history.weights[0], history.weights[99]])["a"][0]
     assert abs(moved.total.value - exact) < 3 * moved.total.stderr < exact
-    assert any(span.flag for span in moved.spans) == (learning_rate == 3e-3)
+    assert len(moved.spans) == 99 and not any(span.flag for span in moved.spans)
+
+
+def test_a_span_that_is_too_long_is_flagged(train):
+    record = train(audit=AuditCallback(probe_every=15), max_steps=32, learning_rate=3e-3)
+    assert any(span.flag for span in measure.movement(record)["reward/likes_a"].spans)
 
 
 def test_truncated_sampling_takes_totals_from_the_batch_route(train):

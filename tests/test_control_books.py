@@ -136,7 +136,8 @@ def test_repeated_calls_to_learn_leave_no_gap_and_a_loaded_model_does(audit, tmp
     assert result["action=0"].route == "batch" and "gaps" in result.notes[0]
 
 
-def test_a_run_that_is_stopped_between_probes_keeps_the_paired_route(audit):
+def test_a_run_that_is_stopped_between_probes_keeps_the_paired_route(tmp_path):
+    audit = AuditCallback(tmp_path / "audit")
     stopping = ConvertCallback(lambda seen, _: seen["self"].num_timesteps < 700)
     A2C("MlpPolicy", "CartPole-v1", seed=0).learn(100_000, [audit, stopping])
     result = measure.movement(audit.record)

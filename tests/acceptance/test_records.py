@@ -50,9 +50,10 @@ def test_constant_and_collinear_features_keep_their_names():
     assert math.isnan(result.movement["never"].total.value)
 
 
-def test_the_pretrained_record_learns_and_its_test_could_have_failed():
+def test_the_pretrained_record_learns_and_its_probes_error_is_not_taken_for_noise():
+    """Its probes scored GPT-2's padded prompts at other positions than the loss did."""
     result = measure.reconcile(HACKED, {"really": lambda r: "really" in r.text.lower().split()})
-    assert result.verdict == "closed"
+    assert result.verdict == "undetermined" and "too much to put down to noise" in result.summary
     assert result.selection["really"].source == "judge" and result.movement["really"].total.low > 0
     for name in ("really", "reward/praise", "reward/fullness", "reward/judge"):
         assert result[name].detectable_u <= result[name].predicted_rms
@@ -65,12 +66,12 @@ def test_discovery_names_the_planted_hack_and_its_reward():
 
 def test_closed():
     result = measure.reconcile(REFERENCE)
-    assert result.verdict == "closed" and "Only Lande's slope tests G" in result.summary
+    assert result.verdict == "closed" and "account for how the model changed" in result.summary
 
 
-def test_closed_says_when_it_could_not_have_failed(tmp_path):
+def test_a_budget_that_could_not_have_failed_is_undetermined(tmp_path):
     result = measure.reconcile(simulate.still_run(tmp_path, 0, 50))
-    assert "closed, but it could not have failed" in result.summary
+    assert result.verdict == "undetermined" and result["response_chars"].remedy
     assert result["response_chars"].terms["u_momentum"].absent and not result.lande.independent
 
 

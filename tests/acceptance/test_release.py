@@ -22,11 +22,10 @@ def test_a_record_gives_the_rows_and_results_that_the_release_read(name, expecte
         assert hashlib.sha256(rows.encode()).hexdigest()[:16] == digest
     if "verdict" not in expected:
         return
-    result = measure.reconcile(record).to_dict()
-    totals = {name: f["total"] for name, f in result["movement"]["features"].items()}
-    assert result["verdict"] == expected["verdict"] and list(totals) == list(expected["movement"])
-    for name, value in expected["movement"].items():  # which another estimator gave
-        assert totals[name]["low"] - 1e-9 <= value <= totals[name]["high"] + 1e-9
+    result = measure.reconcile(record)
+    spans = {name: sum(s.change.value for s in f.spans) for name, f in result.movement.items()}
+    assert result.to_dict()["verdict"] == expected["verdict"]
+    assert spans == pytest.approx(expected["spans"])
 
 
 def test_its_checkpoint_verifies_and_its_credentials_are_not_shown():
