@@ -29,6 +29,7 @@ def _one_thread():
     from threadpoolctl import threadpool_limits
 
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # they would slow a pretrained model's training severalfold
     threadpool_limits(1)
 
 

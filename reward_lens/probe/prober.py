@@ -140,6 +140,6 @@ def joined(pieces: Sequence[Piece]) -> dict[str, Any]:
         row |= {"first_column": int(columns[0]), "columns": len(columns)}
         row["kernel"] = kernel.flatten().numpy()
         for piece in pieces:
-            for name, values in piece.projected.items():
-                row[name] = row.get(name, 0) + values.numpy()
+            for name, part in piece.projected.items():
+                row[name] = row.get(name, 0) + part.numpy()
     return row

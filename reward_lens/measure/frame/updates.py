@@ -23,7 +23,7 @@ class Mismatch(NamedTuple):
     @property
     def masked_share(self) -> float:
         """Of the rollouts whose weight is known."""
-        known = np.count_nonzero(~np.isnan(self.weight))
+        known = int(np.count_nonzero(~np.isnan(self.weight)))
         return float(np.count_nonzero(self.weight < FAINT) / max(known, 1))
 
 

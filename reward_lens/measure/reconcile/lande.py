@@ -154,7 +154,7 @@ def _widened(forces: Forces, kept: np.ndarray, fit: Regression, terms: Sequence[
 
 def _null(forces: Forces, kept: np.ndarray, fit: Regression) -> Estimate:
     """Shuffled within a group, Σ δ·ψ has mean 0 and variance Σδ² Σψ² / (n − 1), both centred."""
-    run, spans = forces.run, np.flatnonzero(kept)
+    run, spans = forces.run, np.flatnonzero(kept).tolist()
     rows = [forces.rows[span] for span in spans]
     gain = np.concatenate([forces.probes[s].gain[: len(forces.rows[s])] for s in spans])
     span, row = np.repeat(np.arange(len(rows)), list(map(len, rows))), np.concatenate(rows)

@@ -243,7 +243,8 @@ class TrlTap:
 
     def _probe(self, own: list[Use], needs: Sequence[Any], has_failed: bool) -> list[Any]:
         """Every rank's piece of the probe's row, if a span ends at this update."""
-        piece, pieces = None, []
+        piece = None
+        pieces: list[Any] = []
         if self.probing.is_busy and not has_failed:
             with self.team.guard("probe"):
                 piece = self.probing.probe(needs, Use.joined(own, len(needs)), self._clip)
