@@ -113,6 +113,7 @@ def memory(folder):
 
 
 if __name__ == "__main__":
+    torch.set_flush_denormal(True)  # they would slow training, and so flatter the audit
     for part in sys.argv[1:] or ("light", "memory", "full", "lora", "full_kl", "lora_kl"):
         with scratch() as folder:
             line = globals()[part](folder)

@@ -7,7 +7,9 @@ from rigs import workloads
 
 def by_default(folder, seed):
     audit = AuditCallback()
-    workloads.pretrained(folder, [audit], max_steps=200, seed=seed).train()
+    workloads.pretrained(
+        folder, [audit], max_steps=200, per_device_train_batch_size=8, seed=seed
+    ).train()
     books = measure.reconcile(audit.record)
     moved = books.movement["reward/praise"]
     return (

@@ -19,7 +19,7 @@ from reward_lens.recorder import schedule
 from reward_lens.tap.trl import probing
 
 # The first step warms up. `rescue` scores one rollout in a pass of its own.
-KINDS = ["first", *["ride"] * 4, "budget", "ride", "rescue", "ride", "ride", "end", "idle", "idle"]
+KINDS = ["first", *["ride"] * 3, "budget", "ride", "rescue", "ride", "end", "idle", "idle"]
 
 
 class Turns(TrainerCallback):

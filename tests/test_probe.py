@@ -16,7 +16,7 @@ from reward_lens import AuditCallback, measure
 from reward_lens.probe import head, language, sketch, weights
 from reward_lens.probe.sheet import Sheet
 from reward_lens.recorder import schedule
-from reward_lens.tap.trl import hearing
+from reward_lens.tap.trl import costs, hearing
 from rigs import oracle, oracle_terms, sampler
 
 SIZES = {
@@ -70,12 +70,16 @@ def scored(model, sketches, **sampling):
         lambda: build("llama", attention_bias=True),
         lambda: build("qwen3", tie_word_embeddings=True),
         lambda: build("gpt2"),
+        lambda: get_peft_model(
+            build("opt", ffn_dim=24, word_embed_proj_dim=16, pad_token_id=1),
+            LoraConfig(init_lora_weights=False),
+        ),
         lambda: build("gemma2"),
         lambda: get_peft_model(
             build("llama"), LoraConfig(target_modules="all-linear", init_lora_weights=False)
         ),
     ],
-    ids=["biases", "tied head", "Conv1D", "scaled embedding", "LoRA"],
+    ids=["biases", "tied head", "Conv1D", "bare decoder", "scaled embedding", "LoRA"],
 )
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_k": 4}], ids=["plain", "top-k"])
 def test_scores_equal_those_of_autograd(model, sampling, monkeypatch):
@@ -218,6 +222,23 @@ def test_the_default_plan_keeps_to_its_allowance_and_says_when_it_thins(batches,
     spent = len(plan.budgeted) * costs.budget
     spent += probes * ((costs.ride or 0) + plan.rescued * costs.scoring)
     assert batches < 500 or spent <= 1.1 * schedule.ALLOWANCE * batches * costs.batch
+
+
+def test_a_thinned_run_closes_despite_a_warm_up_and_a_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr(costs, "TINY", 0)
+    settings = {"max_steps": 20, "warmup_steps": 2, "save_strategy": "steps", "save_steps": 10}
+    for checkpoint in (None, str(tmp_path / "checkpoint-10")):
+        audit = AuditCallback()
+        oracle.trainer(tmp_path, [audit], **settings).train(checkpoint)
+        books = measure.reconcile(audit.record, oracle.FEATURES)
+        assert books.verdict == "closed" and "3 of this run's 19 batches" in " ".join(books.notes)
+
+
+def test_an_embedding_that_is_never_called_hides_no_layer(train):
+    config = LoraConfig(init_lora_weights=False, trainable_token_indices=[3, 4])
+    record = train(extra={"peft_config": config}, max_steps=5)
+    assert record.probes["uncovered_share"].to_numpy().max() < 0.5
+    assert measure.reconcile(record).verdict != "unmodelled" and not record.events("fault")
 
 
 def test_lora_under_checkpointing_is_scored_in_full(train):

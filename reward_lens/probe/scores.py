@@ -84,10 +84,10 @@ class Listener:
             if own and module not in head and (rule := _rule_for(module)):
                 self.layers.append(Layer(module, rule, own))
         bare = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self._backbone = bare.base_model
+        self._backbone = bare.get_decoder()
         self._embeddings = {
             m for m in model.modules() if isinstance(m, nn.Embedding) or adapters.is_embedding(m)
-        }
+        } | {model.get_input_embeddings()}
         self._leaf = torch.zeros((), requires_grad=True)
         self._hooks = ExitStack()
         self._tally: Tally | None = None
@@ -137,8 +137,8 @@ class Listener:
     def backward(self, outputs: Sequence[Tensor], slopes: Sequence[Tensor]) -> None:
         """Asking only for the anchor's gradient visits every layer's output and no weight."""
         assert self._anchor is not None
-        if all(output.requires_grad for output in outputs):
-            torch.autograd.grad(outputs, self._anchor, slopes, allow_unused=True)
+        if self.layers:  # it raises if the anchor is not in the graph, when no layer would be heard
+            torch.autograd.grad(outputs, self._anchor, slopes)
 
     def _anchored(self, output: Tensor) -> Tensor:
         return output if self._anchor is None else output + self._anchor.to(output.device)

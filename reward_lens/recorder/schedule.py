@@ -61,9 +61,19 @@ class Plan(NamedTuple):
     budgeted: Spans
     rescued: float = 1.0
     note: Coded | None = None
+    first: int = 0
 
     def is_due(self, batch: int) -> bool:
-        return batch in self.spans or batch - 1 in self.spans or batch == self.batches - 1
+        is_end = batch in (self.first, self.batches - 1)
+        return bool(self.spans) and (is_end or batch in self.spans or batch - 1 in self.spans)
+
+    def resumed(self, first: int) -> Plan:
+        """A budget that the checkpoint cut in two is taken again."""
+        if first - 1 not in self.budgeted or first in self.budgeted:
+            return self._replace(first=first)
+        return self._replace(
+            first=first, spans={*self.spans, first}, budgeted={*self.budgeted, first}
+        )
 
 
 def plan_probes(every: Every, batches: int, costs: Costs, has_budget: bool = True) -> Plan:
@@ -83,12 +93,12 @@ def _affordable(batches: int, costs: Costs) -> Plan:
     spans, allowance = max(batches - 1, 0), ALLOWANCE * costs.batch * batches
     if costs.ride is None:
         count = int(allowance / (costs.budget + 2 * costs.scoring))
-        probed = budgeted = _spread(min(spans, max(FEWEST_COSTLY_PROBES, count)), spans)
+        probed = budgeted = _inner(count, spans)
         rescued = 1.0
     else:
         each = costs.budget + LEAST_RESCUED * costs.scoring
         count = int(allowance * FOR_BUDGETS / each)
-        budgeted = _spread(min(spans, max(FEWEST_COSTLY_PROBES, count)), spans)
+        budgeted = _inner(count, spans)
         # A short run cannot afford even its budgets, and is not denied the cheap probes for that.
         left = max(allowance - len(budgeted) * each, allowance * FOR_BUDGETS)
         rides = min(left * FOR_RIDES, spans * costs.ride)
@@ -119,6 +129,12 @@ def sparse_spans(batches: int) -> set[int]:
     """For a host whose spans are costly: none at all, unless there are enough to test closure."""
     count = (batches - 1) // BATCHES_PER_COSTLY_PROBE
     return _spread(count, batches - 1) if count >= FEWEST_COSTLY_PROBES else set()
+
+
+def _inner(count: int, spans: int) -> set[int]:
+    """Enough for closure, and away from the ends, where the learning rate is often 0."""
+    count = min(spans, max(FEWEST_COSTLY_PROBES, count))
+    return {(2 * place + 1) * spans // (2 * count) for place in range(count)}
 
 
 def _spread(count: int, spans: int) -> set[int]:

@@ -20,7 +20,8 @@ LATELY = 30  # groups
 def conflicts(run: Run, rate: float) -> Iterator[Diagnosis]:
     # Scores are compared, not parts: dividing by a group's spread makes even independent rewards'
     # parts oppose each other.
-    scores = run.scores * np.where(run.weights < 0, -1, 1)
+    signs: np.ndarray = np.where(run.weights < 0, -1, 1)
+    scores = run.scores * signs
     # A reward that is only logged pulls on nothing, and a KL penalty is meant to pull back.
     pulls = run.weights.any(0) & np.array([name != KL_PENALTY for name in run.rewards], bool)
     pairs = list(combinations(np.flatnonzero(pulls).tolist(), 2))

@@ -1,5 +1,7 @@
 """Weights that make another engine's samples stand for the trainer's policy."""
 
+import math
+
 import numpy as np
 
 from reward_lens.measure.frame.updates import Mismatch
@@ -13,7 +15,8 @@ def importance_ratios(mismatch: Mismatch | None) -> np.ndarray | None:
     if mismatch is None or not (known := ~np.isnan(mismatch.log_ratio)).any():
         return None
     # Capped at √n, so that one rollout does not decide for a long run.
-    ratios = np.exp(np.minimum(mismatch.log_ratio[known], np.log(known.sum()) / 2))
+    most = math.log(np.count_nonzero(known)) / 2
+    ratios = np.exp(mismatch.log_ratio[known].clip(max=most))
     mean, square = ratios.mean(), np.mean(ratios**2)
     # They average 1, unless the trainer's policy writes things that the sampler seldom does.
     is_whole = abs(mean - 1) < max(MOST_LOST, 3 * ratios.std() / np.sqrt(len(ratios)))

@@ -126,7 +126,8 @@ class PairedSpans:
             return
         square, feature = _mean_square(probes), _within_variance(run, probes)
         least = square * _least_variance(run, probes, feature)
-        self.variance[at] = np.maximum(scatter * distance**2, least)
+        seen: np.ndarray = scatter * distance**2
+        self.variance[at] = np.maximum(seen, least)
         first_order = np.array([not probe.has_both_ends for probe in probes])
         self.bias[at] = first_order[:, None] * CURVATURE * square * np.sqrt(feature)
 

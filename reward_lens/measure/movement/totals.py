@@ -17,6 +17,7 @@ from reward_lens.stats.estimates import Estimate
 from reward_lens.wording.notes import say
 
 Route = Literal["auto", "batch"]
+MOSTLY_SCORED = 0.5  # of a probed batch
 FEWEST_TRUSTED = 0.9  # of the spans, where they alone give the total
 
 
@@ -100,6 +101,8 @@ def _paired_notes(
 ) -> Iterator[str]:
     if long := sum(probe.flag == "too long" for probe in probes):
         yield say("some_too_long", count=long, spans=len(probes))
+    if (share := np.mean([probe.is_scored.mean() for probe in probes])) < MOSTLY_SCORED:
+        yield say("few_scored", share=share)
     if (share := max(probe.uncovered_share for probe in probes)) > 1e-6:
         yield say("unscored", share=share)
     if any(settings.truncated_sampling for settings in run.every_setting):

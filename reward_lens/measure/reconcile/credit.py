@@ -76,7 +76,8 @@ class Force:
     def __init__(self, forces: Forces, spans: np.ndarray, responses: Sampled) -> None:
         self.run, updates = forces.run, forces.run.updates
         taken = running_total(updates.learning_rate * updates.had_gradient)
-        lengths = np.diff(taken[forces.updates[spans]])[:, 0]
+        ends: np.ndarray = forces.updates[spans]
+        lengths: np.ndarray = taken[ends[:, 1]] - taken[ends[:, 0]]
         used = lengths > 0
         if np.count_nonzero(used & (is_tame := forces.age[spans] >= TAME_AGE)) >= FEWEST_SPANS:
             used &= is_tame
@@ -121,7 +122,7 @@ class Force:
         """
         value = np.vdot(weights, self.rates)
         if not len(jumps := np.diff(self.rates, axis=0)):
-            return Estimate.of(value, np.inf)
+            return UNKNOWN
         sides = np.vstack([jumps[:1], jumps]), np.vstack([jumps, jumps[-1:]])
         sides[0][self._first] = sides[1][self._first]
         variances = np.mean([np.vecdot(weights, side) ** 2 for side in sides], 0) / 2
@@ -165,6 +166,8 @@ class Credits:
 
         whole, *parts = map(total, self._rewards)
         by_term = {name: total(force) for name, force in self._by_term.items()}
+        if self.run.spread @ np.abs(mix):  # it varied, although in none of a term's few spans
+            by_term = {name: part if part.stderr else UNKNOWN for name, part in by_term.items()}
         return Credit(whole, dict(zip(self.run.parts, parts, strict=True)), by_term)
 
     def by_feature(self) -> dict[str, Credit]:

@@ -76,7 +76,8 @@ class Probing:
         batches = math.ceil(state.max_steps * min(1.0, updates_per_batch))
         self._batch = math.ceil(state.global_step * min(1.0, updates_per_batch))
         estimate = costs.costs(trainer, parameters, size, self._can_ride, self._alike)
-        self.plan = plan_probes(every, batches, estimate, has_budget=not self.no_budget)
+        plan = plan_probes(every, batches, estimate, has_budget=not self.no_budget)
+        self.plan = plan.resumed(self._batch)
         has_dropout = settings.has_dropout(model)
         self._has_both_ends = self.plan.rescued == 1 and not has_dropout
         # Gradients fill the memory by the time of a replay. But dropout's masks and the router

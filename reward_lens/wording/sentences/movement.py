@@ -12,6 +12,8 @@ OF_MOVEMENT = {
     "spans_apart": "The probed spans leave gaps, as after loading a model.",
     "some_too_long": "In {count} of {spans} probed spans the policy moved too far for the paired "
     "route, so batch means stand in there. A smaller probe_every shortens them.",
+    "few_scored": "Probes scored only {share:.0%} of their rollouts, which widens the intervals. "
+    "Tied groups and a strong KL penalty do this. Set probe_every=1 to score them all.",
     "unscored": "Parameters that the probe cannot score held up to {share:.2%} of a span's squared "
     "update. Batch means stand in where that is above 1%, and the budget leaves them out.",
     "truncated_sampling": "Sampling was truncated (top-k, top-p or min-p), so the paired spans "

@@ -7,7 +7,7 @@ WHY_NOT_PROBED = {
     "prompt_tuning": "Prompt tuning cannot be probed. Use LoRA or full fine-tuning.",
     "old_fsdp": "This torch's FSDP2 cannot recover from a failed probe. Upgrade torch.",
     "opaque_engine": "DeepSpeed and FSDP1 runs are neither probed nor digested. Use DDP or FSDP2.",
-    "thinned": "To keep the audit within 5% of training, {count} of this run's {spans} batches "
+    "thinned": "To keep the audit cheap, {count} of this run's {spans} batches "
     "are probed. Set probe_every=1 to probe them all.",
     "unknown_optimizer": (
         "{name}'s step cannot be rebuilt. Use Adam, AdamW, RMSprop or SGD from torch, "
