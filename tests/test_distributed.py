@@ -19,18 +19,17 @@ def run(request, tmp_path_factory):
     oracle.llama().save_pretrained(folder / "model")
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     options = ["--local-addr=127.0.0.1", "-m", "tests.two_ranks", folder, request.param]
-    subprocess.run([*launch, *options], check=True, timeout=400)
+    subprocess.run([*launch, *options], check=True, timeout=900)
     return folder, request.param
 
 
 @pytest.mark.parametrize("case", ["clean", *two_ranks.FAULTS])
 def test_training_is_bit_identical_whatever_fails_on_one_rank(run, case):
-    folder, engine = run
+    folder, _ = run
     plain, audited = (torch.load(folder / f"{name}.pt") for name in ("plain", case))
     assert weights.digest(plain[-1]) == weights.digest(audited[-1]) != weights.digest(plain[0])
     record = open_record(folder / case)
-    is_clean = case == "clean" or (engine, case) == ("ddp", "ride")  # its loss allows no ride
-    assert record.verify().ok and bool(record.events("fault")) != is_clean
+    assert record.verify().ok and bool(record.events("fault")) != (case == "clean")
     clean = open_record(folder / "clean")
     if case in ("rows", "disk"):
         count = record.updates.num_rows
@@ -42,10 +41,10 @@ def test_training_is_bit_identical_whatever_fails_on_one_rank(run, case):
 
 
 def test_one_record_holds_whole_groups_and_binds_the_checkpoint(run):
-    folder, engine = run
+    folder, _ = run
     record = open_record(folder / "clean")
     groups = np.reshape(record.rollouts["prompt"].to_pylist(), (-1, 8))
-    assert (groups == groups[:, :1]).all() and len(groups) == {"ddp": 60, "fsdp": 48}[engine]
+    assert (groups == groups[:, :1]).all() and len(groups) == 48
     assert list(measure.selection(record).shares) == ["likes_a", "dislikes_bb"]
     assert record.verify(checkpoint=folder / "clean-out" / "checkpoint-10").ok and not record.notes
     history = torch.load(folder / "clean.pt")
@@ -54,7 +53,7 @@ def test_one_record_holds_whole_groups_and_binds_the_checkpoint(run):
 
 
 def test_the_probes_scores_are_the_exact_log_ratios(run):
-    folder, engine = run
+    folder, _ = run
     record, history, exact = (
         open_record(folder / "clean"),
         torch.load(folder / "clean.pt"),
@@ -78,7 +77,14 @@ def test_the_probes_scores_are_the_exact_log_ratios(run):
     budget = result["a"]
     assert budget.verdict == "closed" and budget.unexplained_rms < 1e-3 * budget.predicted_rms
     assert budget.terms["u_MC"].u < 1e-3 * budget.predicted_rms
-    assert (budget.terms["u_KL"].u > 0) == (engine == "ddp")
+
+
+def test_a_loss_with_more_terms_is_unchanged_and_closes(run):
+    folder, _ = run
+    plain, audited = (torch.load(folder / f"{name}.pt")[-1] for name in ("plain-terms", "terms"))
+    budget = measure.reconcile(open_record(folder / "terms"), oracle.FEATURES)["a"]
+    assert weights.digest(plain) == weights.digest(audited) and budget.verdict == "closed"
+    assert budget.terms["u_KL"].u > 0 and budget.terms["u_clip"].u > 0
 
 
 def test_a_hidden_loss_term_is_caught(run):

@@ -25,10 +25,11 @@ from rigs import oracle
 # Three groups of eight on two ranks, so the middle group straddles them.
 SETTINGS = {"per_device_train_batch_size": 12, "max_steps": 16, "learning_rate": 1e-5}
 MORE = {
-    "ddp": {"beta": 0.1, "gradient_accumulation_steps": 2, "num_iterations": 2}
-    | {"top_entropy_quantile": 0.5, "max_steps": 20},
+    "ddp": {"gradient_accumulation_steps": 2, "num_iterations": 2},
     "fsdp": {"save_only_model": True, "activation_checkpointing": True},
 }
+TERMS = {"beta": 0.1, "top_entropy_quantile": 0.5, "max_steps": 8}
+OWN = {"hidden": {"kind": oracle.HiddenLoss, "max_steps": 8}, "terms": TERMS, "plain-terms": TERMS}
 
 
 def in_probe(module, *_):
@@ -77,10 +78,10 @@ def train(folder, engine, case):
     options = {"distributed_config": DistributedConfig(fsdp_size=2)} if engine == "fsdp" else {}
     model = AutoModelForCausalLM.from_pretrained(folder / "model", **options)
     features = {"raises": lambda r: 1 / len(r.text)} if case == "layer" else None
-    audit = [] if case == "plain" else [AuditCallback(folder / case, features)]
+    audit = [] if case.startswith("plain") else [AuditCallback(folder / case, features)]
     whole = WholeWeights()
     settings = SETTINGS | MORE[engine] | {"save_strategy": "steps", "save_steps": 10}
-    settings |= {"kind": oracle.HiddenLoss, "max_steps": 6} if case == "hidden" else {}
+    settings |= OWN.get(case, {})
     trainer = oracle.trainer(folder / f"{case}-out", [*audit, whole], model=model, **settings)
     assert shards.are_sharded(weights.trainable(trainer.model)) == (engine == "fsdp")
     trainer.train()
@@ -95,7 +96,7 @@ if __name__ == "__main__":
     gc.freeze()
     schedule.FEWEST_PROBES = 5
     examiner.MOST_FINDINGS = 0  # to save time
-    for case in ("plain", "clean", "hidden"):
+    for case in ("plain", "clean", *OWN):
         train(folder, engine, case)
     for case, fault in FAULTS.items():
         with failing(*fault):
