@@ -23,12 +23,19 @@ CASES = {
 }
 
 
+def by_words(completion_ids, **_):
+    """No group ties under it, so every update moves the weights."""
+    return [float(sum(ids)) for ids in completion_ids]
+
+
 def measured(folder, shape, settings):
     added, digests = Counter(), set()
     for every, sign in ((0, -1), ("auto", 1)):
         model = oracle.llama(hidden_size=64, intermediate_size=256, **shape)
         audit = AuditCallback(probe_every=every, digest_every=0)
-        trainer = oracle.trainer(folder / str(every), [audit], model=model, **SETTINGS | settings)
+        trainer = oracle.trainer(
+            folder / str(every), [audit], model=model, rewards=[by_words], **SETTINGS | settings
+        )
         device.TRAFFIC.clear()
         trainer.train()
         added.update({name: sign * count / STEPS for name, count in device.TRAFFIC.items()})

@@ -153,8 +153,8 @@ def test_a_term_added_beneath_the_audit_is_unmodelled(tmp_path):
 def test_a_part_that_overflows_hides_no_hidden_term(train, monkeypatch):
     add, calls = Span.add_gradient, itertools.count()
 
-    def overflowing(span, name, gradient, scale):
-        add(span, name, gradient, scale if next(calls) != 5 else np.nan)
+    def overflowing(span, name, gradient):
+        add(span, name, gradient * (np.nan if next(calls) == 5 else 1))
 
     monkeypatch.setattr(Span, "add_gradient", overflowing)
     result = measure.reconcile(train(kind=oracle.HiddenLoss), oracle.FEATURES)
