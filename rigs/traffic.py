@@ -24,7 +24,7 @@ CASES = {
 
 
 def by_words(completion_ids, **_):
-    """No group ties under it, so every update moves the weights."""
+    """Groups seldom tie under it, so every update moves the weights."""
     return [float(sum(ids)) for ids in completion_ids]
 
 

@@ -40,7 +40,7 @@ def in_probe(module, *_):
 FAULTS = {
     "layer": (layers.Outer, "sketch", 1, 40),  # inside a backward pass
     "ride": (hearing.Ride, "finish", 0, 2),
-    "forward": (LlamaMLP, "forward", 1, 8, in_probe),
+    "forward": (LlamaMLP, "forward", 1, 3, in_probe),
     "first": (LlamaMLP, "forward", 0, 1, in_probe),
     "snapshot": (prober.Prober, "begin", 1, 3),
     "accounting": (optimizer, "rehearse", 0, 3),
