@@ -17,6 +17,7 @@ from reward_lens.measure.reconcile.forces import measure_forces
 from reward_lens.measure.reconcile.lande import paired_lande
 from reward_lens.measure.reconcile.terms import measure_terms
 from reward_lens.record.settings import Optimizer, Settings
+from reward_lens.stats.estimates import jackknife_ratio
 from rigs import linear, oracle, oracle_terms, sampler
 
 
@@ -60,7 +61,8 @@ def test_a_kl_term_does_not_bias_the_slope():
     credits = credits_of(linear.train(0, 200, lr=2e-3, beta=0.1)[0])
     slope = paired_lande(credits.forces, credits.loss_terms).slope
     assert abs(slope.value - 1) < 3 * slope.stderr < 0.15
-    assert paired_lande(credits.forces).slope.high < 0.95
+    uncorrected = paired_lande(credits.forces).slope
+    assert uncorrected.value < 0.9 and uncorrected.high < 1
 
 
 def test_rollouts_that_were_scored_by_chance_stand_for_the_rest():
@@ -184,3 +186,12 @@ def test_a_sampler_that_only_rounds_raises_nothing(train, monkeypatch):
     record = sampled_apart(train, monkeypatch, lambda: 0.03 * torch.randn(5))
     assert "sampler_mismatch" not in diagnoses(record)
     assert measure.reconcile(record).verdict == "closed"
+
+
+def test_a_slope_near_0_does_not_hide_the_noise_in_its_denominator():
+    rng, held = np.random.default_rng(0), []
+    for _ in range(400):
+        blocks = 0.1 + rng.normal(size=(8, 2)) * [0.1, 1]  # the true ratio is 1
+        slope = jackknife_ratio(blocks.sum(0), blocks.sum(0) - blocks)
+        held += [slope.low <= 1 <= slope.high] if np.isfinite(slope.value) else []
+    assert len(held) > 50 and np.mean(held) > 0.8

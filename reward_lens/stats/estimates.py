@@ -100,12 +100,15 @@ def block_bootstrap(series: np.ndarray, statistic: Callable[..., np.ndarray]) ->
 def jackknife_ratio(sums: np.ndarray, replicates: np.ndarray) -> Estimate:
     """top / bottom, given both for all the data and with each block left out in turn.
 
-    Unknown unless the bottom is positive in every replicate.
+    Unknown unless the bottom is positive in every replicate. The ratio is expected to be 1. An
+    estimate near 0 hides the bottom's noise, so the error is at least what it would be at 1.
     """
     if not (sums[1] > 0 and np.all(replicates[:, 1] > 0)):
         return UNKNOWN
     dof = len(replicates) - 1
-    return Estimate.of(sums[0] / sums[1], dof * np.var(replicates[:, 0] / replicates[:, 1]), dof)
+    tops, bottoms = replicates.T
+    own, at_one = float(np.var(tops / bottoms)), float(np.var(tops - bottoms) / sums[1] ** 2)
+    return Estimate.of(sums[0] / sums[1], dof * max(own, at_one), dof)
 
 
 def percentile_bootstrap(values: np.ndarray, draws: int = 5000) -> Estimate:

@@ -101,8 +101,8 @@ def _paired_notes(
 ) -> Iterator[str]:
     if long := sum(probe.flag == "too long" for probe in probes):
         yield say("some_too_long", count=long, spans=len(probes))
-    if (share := np.mean([probe.is_scored.mean() for probe in probes])) < MOSTLY_SCORED:
-        yield say("few_scored", share=share)
+    if (scored := np.mean([probe.is_scored.mean() for probe in probes])) < MOSTLY_SCORED:
+        yield say("few_scored", share=scored)
     if (share := max(probe.uncovered_share for probe in probes)) > 1e-6:
         yield say("unscored", share=share)
     if any(settings.truncated_sampling for settings in run.every_setting):

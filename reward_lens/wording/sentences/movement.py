@@ -27,6 +27,6 @@ OF_MOVEMENT = {
     "Movement is that of the sampler's rollouts, and its intervals may not hold the trainer's.",
     "sampler_unknown": "Another engine sampled and gave no probabilities. Movement takes it to "
     "match the trainer's policy, and its intervals may not hold if it does not.",
-    "dropout": "Dropout was on while sampling and the probes score without it, so the paired route "
-    "is approximate. With the model's dropout at 0 it is exact.",
+    "dropout": "Dropout was on, and the probes cannot see the masks that sampled, so the paired "
+    "route is approximate. With the model's dropout at 0 it is exact.",
 }
