@@ -7,8 +7,8 @@ Models have real shapes and random weights, so that nothing is downloaded.
 import itertools
 import os
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from unittest import mock
 
@@ -145,31 +145,18 @@ def control():
         yield line
 
 
-def synchronised():
-    torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def timed(size, lora, **changes):
-    def build(folder, callbacks, count):
-        model = qwen(size, torch.bfloat16 if lora else torch.float32)
-        shape = {
-            "max_steps": count,
-            "per_device_train_batch_size": 16,
-            "max_completion_length": 128,
-        }
-        return trainer(folder, callbacks, model, lora, **shape | changes)
-
-    with scratch() as folder:
-        return [f"{size}, LoRA {lora}, {changes}", *steps.report(build, folder, synchronised)]
+def sized(size, lora, folder, callbacks, count):
+    model = qwen(size, torch.bfloat16 if lora else torch.float32)
+    shape = {"max_steps": count, "per_device_train_batch_size": 16, "max_completion_length": 128}
+    return trainer(folder, callbacks, model, lora, **shape)
 
 
 def full():
-    return timed("0.5B", lora=False)
+    return ["0.5B, full", *steps.report(partial(sized, "0.5B", False), on_gpu=True)]
 
 
 def lora():
-    return timed("7B", lora=True)
+    return ["7B, LoRA", *steps.report(partial(sized, "7B", True), on_gpu=True)]
 
 
 def some_long(prompts, trainer):

@@ -4,6 +4,7 @@ lora, full_kl, lora_kl.
 
 import sys
 import time
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -83,20 +84,27 @@ def light(folder):
     )
 
 
-def smollm(lora=False, **changes):
+def smollm(folder, callbacks, count, lora=False, beta=0.0):
     """In float32, since this processor only emulates bfloat16, which would slow training most."""
-    settings = {"per_device_train_batch_size": 8, "max_completion_length": 64} | changes
+    return workloads.pretrained(
+        folder,
+        callbacks,
+        workloads.SMOLLM,
+        extra={"peft_config": LoraConfig(r=16, target_modules="all-linear")} if lora else {},
+        max_steps=count,
+        per_device_train_batch_size=8,
+        max_completion_length=32,
+        activation_checkpointing=True,
+        beta=beta,
+    )
 
-    def build(folder, callbacks, count):
-        extra = {"peft_config": LoraConfig(r=16, target_modules="all-linear")} if lora else {}
-        options = settings | {"max_steps": count, "activation_checkpointing": True}
-        return workloads.pretrained(folder, callbacks, workloads.SMOLLM, extra=extra, **options)
 
-    return lambda folder: "\n".join(steps.report(build, folder, time.process_time))
+def paired(**settings):
+    return lambda _: "\n".join(steps.report(partial(smollm, **settings)))
 
 
-full, lora = smollm(), smollm(lora=True)
-full_kl, lora_kl = smollm(beta=0.04), smollm(lora=True, beta=0.04)
+full, lora = paired(), paired(lora=True)
+full_kl, lora_kl = paired(beta=0.04), paired(lora=True, beta=0.04)
 
 
 def memory(folder):

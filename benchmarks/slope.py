@@ -23,11 +23,12 @@ def mostly_a(completion_ids, **_):
     return [float(ids.count(1) >= 2 and ids[0] == 1) for ids in completion_ids]
 
 
+ONE_GROUP = {"per_device_train_batch_size": 8}  # TRL's default
 CASES = {
     "32": {},
-    "8": {"per_device_train_batch_size": 8},
-    "binary": {"rewards": [mostly_a]},
-    "KL": {"beta": 0.04, "learning_rate": 1e-4},
+    "8": ONE_GROUP,
+    "binary": ONE_GROUP | {"rewards": [mostly_a]},
+    "KL": ONE_GROUP | {"beta": 0.04, "learning_rate": 1e-4},
 }
 
 
