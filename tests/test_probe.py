@@ -224,6 +224,15 @@ def test_the_default_plan_keeps_to_its_allowance_and_says_when_it_thins(batches,
     assert batches < 500 or spent <= 1.1 * schedule.ALLOWANCE * batches * costs.batch
 
 
+def test_a_slightly_dearer_ride_loses_only_a_few_spans():
+    plans = (
+        schedule.plan_probes("auto", 200, schedule.Costs(5, 2, ride, 2, False, False))
+        for ride in np.arange(0.1, 0.3, 0.002)
+    )
+    counts = [len(plan.spans) for plan in plans]
+    assert counts[0] == 199 and counts[-1] < 50 and np.diff(counts).min() >= -10
+
+
 def test_a_thinned_run_closes_despite_a_warm_up_and_a_resume(tmp_path, monkeypatch):
     monkeypatch.setattr(costs, "TINY", 0)
     settings = {"max_steps": 20, "warmup_steps": 2, "save_strategy": "steps", "save_steps": 10}

@@ -101,14 +101,20 @@ def _affordable(batches: int, costs: Costs) -> Plan:
         budgeted = _inner(count, spans)
         # A short run cannot afford even its budgets, and is not denied the cheap probes for that.
         left = max(allowance - len(budgeted) * each, allowance * FOR_BUDGETS)
-        rides = min(left * FOR_RIDES, spans * costs.ride)
-        # A span that stands alone takes a ride at each end.
-        count = spans if rides == spans * costs.ride else int(rides / costs.ride / 2)
-        probed = _spread(count, spans) | budgeted
-        rescued = min(1.0, (left - rides) / costs.scoring / max(min(2 * len(probed), spans), 1))
+        rides = min(spans, int(left * FOR_RIDES / costs.ride))
+        probed = _ridden(rides, spans) | budgeted
+        rescued = min(1.0, (left - rides * costs.ride) / costs.scoring / max(rides, 1))
     is_thinned = len(probed) < spans
     note = coded("thinned", count=len(probed), spans=spans) if is_thinned else None
     return Plan(batches, probed, budgeted, rescued, note)
+
+
+def _ridden(rides: int, spans: int) -> set[int]:
+    """A span takes a ride at each end, so leaving out one batch loses two spans."""
+    skipped = spans - rides
+    if skipped > spans / 3:
+        return _spread(rides // 2, spans)
+    return set(range(spans)) - {batch - i for batch in _middles(skipped, spans) for i in (0, 1)}
 
 
 def probed_spans(every: Every, batches: int) -> Spans:
@@ -133,7 +139,10 @@ def sparse_spans(batches: int) -> set[int]:
 
 def _inner(count: int, spans: int) -> set[int]:
     """Enough for closure, and away from the ends, where the learning rate is often 0."""
-    count = min(spans, max(FEWEST_COSTLY_PROBES, count))
+    return _middles(min(spans, max(FEWEST_COSTLY_PROBES, count)), spans)
+
+
+def _middles(count: int, spans: int) -> set[int]:
     return {(2 * place + 1) * spans // (2 * count) for place in range(count)}
 
 
