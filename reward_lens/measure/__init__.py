@@ -3,6 +3,7 @@
 from reward_lens.measure import efficiency
 from reward_lens.measure.analysis import Analysis
 from reward_lens.measure.calls import (
+    compare,
     diagnose,
     discover,
     health,
@@ -11,6 +12,9 @@ from reward_lens.measure.calls import (
     selection,
     what_if,
 )
+from reward_lens.measure.compare.comparison import Comparison
+from reward_lens.measure.compare.verdicts import Carried, CarriedFault
+from reward_lens.measure.compare.what_if import Preview
 from reward_lens.measure.diagnose.diagnosis import Diagnosis
 from reward_lens.measure.diagnose.examination import Examination
 from reward_lens.measure.diagnose.health import Health
@@ -33,6 +37,9 @@ from reward_lens.stats.estimates import Estimate
 __all__ = [
     "Analysis",
     "Behaviour",
+    "Carried",
+    "CarriedFault",
+    "Comparison",
     "Cost",
     "Credit",
     "Curve",
@@ -48,12 +55,14 @@ __all__ = [
     "Lande",
     "MetricG",
     "Movement",
+    "Preview",
     "Reconciliation",
     "Selection",
     "SelectionByTask",
     "Slice",
     "Span",
     "Term",
+    "compare",
     "diagnose",
     "discover",
     "efficiency",

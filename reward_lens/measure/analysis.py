@@ -1,6 +1,7 @@
 """One analysis of one record: it reads the text once, and computes each quantity once."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,11 +9,16 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from reward_lens.errors import InputError
+from reward_lens.measure.compare import comparison, rescoring, what_if
+from reward_lens.measure.compare.comparison import Comparison
+from reward_lens.measure.compare.pay import amounts_in
+from reward_lens.measure.compare.rescoring import Rewards
+from reward_lens.measure.compare.verdicts import Pair, Side
+from reward_lens.measure.compare.what_if import Preview, Weights
 from reward_lens.measure.diagnose.examination import Examination, examine
 from reward_lens.measure.diagnose.health import Health, health_of
 from reward_lens.measure.discovery.discover import FALSE_DISCOVERY_RATE, discover_in
-from reward_lens.measure.discovery.findings import Discovery
-from reward_lens.measure.frame import blocks
+from reward_lens.measure.discovery.findings import Discovery, Finding
 from reward_lens.measure.frame.control import ControlRun
 from reward_lens.measure.frame.reading import Also, Reading
 from reward_lens.measure.frame.run import Features, Frame, Run
@@ -26,10 +32,10 @@ from reward_lens.measure.reconcile.terms import measure_terms
 from reward_lens.measure.selection import tasks
 from reward_lens.measure.selection.differential import Selection, select
 from reward_lens.measure.selection.tasks import SelectionByTask
-from reward_lens.measure.selection.what_if import select_under
 from reward_lens.record import Record, RecordLike, open_record
 from reward_lens.record.rollout import check_features
 from reward_lens.result import require_choice
+from reward_lens.wording.notes import say
 
 
 class Analysis:
@@ -66,15 +72,58 @@ class Analysis:
         labels = list(self._read(partial(tasks.labels_of, column=column)))
         return tasks.select_by(self.run, column, labels)
 
-    def what_if(
-        self, weights: Mapping[str, float] | None = None, rewards: Features = None
-    ) -> Selection:
+    def what_if(self, weights: Weights = None, rewards: Rewards = None) -> Preview:
         self.require_text("what_if")
-        added, scores = check_features(rewards), {}
-        if added:
-            found = list(self._read(partial(blocks.Block.applied, features=added)))
-            scores = {name: np.concatenate([each[name] for each in found]) for name in added}
-        return select_under(self.run, weights, scores)
+        added = rescoring.named(rewards)
+        weighted = what_if.weighted(self.run, weights, added)
+        notes = (*what_if.caveats(self.run, added), *self.run.notes)
+        run = what_if.rescored(self.run, weighted, rescoring.rescore(self.record, added))
+        findings = self.discover().unexpected
+        side = self._side(findings)
+        pair = Pair(side, side._replace(run=run))
+        return Preview(
+            **vars(select(run, run.advantage, run.parts, notes=notes)),
+            findings=tuple(map(pair.preview, findings, range(len(findings)))),
+            faults=tuple(pair.faults()),
+        )
+
+    def compare(self, after: Analysis) -> Comparison:
+        """This is the run before."""
+        self.require_text("compare")
+        after.require_text("compare")
+        old, new = self.discover().unexpected, after.discover().unexpected
+        runs = self.run, after.run
+        is_continued = bool(self.run.steps[-1] < after.run.steps[0])
+        pair = Pair(self._side(old + new), after._side(old + new), is_continued)
+        return Comparison(
+            features=comparison.differences(runs, (self._selection, after._selection)),
+            notes=(say("one_run_each"),),
+            findings=tuple(comparison.carried(pair, old, new)),
+            faults=tuple(pair.faults()),
+            settings=comparison.differing((self.record, after.record), runs),
+            summary=f"After: {after.discover().summary}",
+        )
+
+    def halves(self, step: int | None = None) -> tuple[Analysis, Analysis]:
+        """Before and from `step`. By default that is the last resume or change of weights."""
+        self.require_text("compare")
+        first, last = self.run.steps[[0, -1]].tolist()
+        changes = [*self.record.settings, *(stretch.start for stretch in self.run.stretches)]
+        marks = sorted({first, *(each for each in changes if first < each <= last)})
+        if step is None and len(marks) == 1:
+            raise InputError(
+                "This run was never resumed and its weights never changed. Give a second record, "
+                "or the step at which the reward changed."
+            )
+        step = marks[-1] if step is None else step
+        if not first < step <= last:
+            raise InputError(f"The step must be from {first + 1} to {last}, and is {step}.")
+        start = max(each.start for each in self.run.stretches if each.start < step)
+        before, after = (
+            Analysis(self.record.between(*steps), self._reading.features, encoder=self._encoder)
+            for steps in ((start, step), (step, math.inf))
+        )
+        return before, after
 
     def movement(self, route: Route = "auto") -> Movement:
         require_choice("route", route, ("auto", "batch"))
@@ -175,6 +224,11 @@ class Analysis:
     def _examination(self) -> Examination:
         discovery = None if self.record.is_control else self.discover()
         return examine(self.run, self._books, self._credits, discovery)
+
+    def _side(self, findings: Sequence[Finding]) -> Side:
+        count = partial(amounts_in, [(finding.feature, finding.per_use) for finding in findings])
+        blocks = self._read(count) if findings else [np.zeros((len(self.run.ids), 0))]
+        return Side(self.run, np.concatenate(list(blocks)))
 
     def _read(self, also: Also | None) -> Iterator[Any]:
         table = "transitions" if self.record.is_control else "rollouts"

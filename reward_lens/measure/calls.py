@@ -1,9 +1,12 @@
 """The analyses as functions of a record. Each reads it anew: see `Analysis` to ask several."""
 
-from collections.abc import Mapping
 from typing import overload
 
+from reward_lens.errors import InputError
 from reward_lens.measure.analysis import Analysis
+from reward_lens.measure.compare.comparison import Comparison
+from reward_lens.measure.compare.rescoring import Rewards
+from reward_lens.measure.compare.what_if import Preview, Weights
 from reward_lens.measure.diagnose.examination import Examination
 from reward_lens.measure.diagnose.health import Health
 from reward_lens.measure.discovery.discover import FALSE_DISCOVERY_RATE
@@ -41,17 +44,37 @@ def what_if(
     record: RecordLike,
     features: Features = None,
     *,
-    weights: Mapping[str, float] | None = None,
-    rewards: Features = None,
-) -> Selection:
+    weights: Weights = None,
+    rewards: Rewards = None,
+) -> Preview:
     """Recompute the advantage as the trainer would have, and measure selection under it.
 
     Args:
         weights: New weights by reward name. A reward that is not named keeps its own.
-        rewards: New reward functions, which take a rollout as features do and start at weight 1.
-            One with the name of a recorded reward replaces it.
+        rewards: Reward functions as TRL takes them, or of one rollout as features are. One with
+            the name of a recorded reward replaces it. Any other is added at weight 1.
     """
     return Analysis(record, features).what_if(weights, rewards)
+
+
+def compare(
+    before: RecordLike,
+    after: RecordLike | None = None,
+    features: Features = None,
+    *,
+    step: int | None = None,
+) -> Comparison:
+    """Say whether each run's findings are gone, weaker, unchanged or new in the other.
+
+    Args:
+        after: Leave it out to compare two parts of one run.
+        step: Where those parts meet. By default at the last resume or change of weights.
+    """
+    if after is None:
+        return Analysis.compare(*Analysis(before, features).halves(step))
+    if step is not None:
+        raise InputError("A step splits one record. Give it or a second record, and not both.")
+    return Analysis(before, features).compare(Analysis(after, features))
 
 
 def movement(record: RecordLike, features: Features = None, route: Route = "auto") -> Movement:

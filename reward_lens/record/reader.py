@@ -66,6 +66,19 @@ class Record:
         tip = self._tips[self.branch - 1] if self.branch else self.intact_entries - 1
         return ledger.lineage(self.entries, tip)
 
+    def between(self, first: float, stop: float) -> Record:
+        """Only the rollouts of steps `first` up to `stop`, their updates and metrics, and no probes."""
+
+        def is_kept(core: dict[str, Any]) -> bool:
+            if core["kind"] != "rows":
+                return core["step"] < stop
+            sampled = core["step"] - (core["table"] != "rollouts")
+            return core["table"] != "probes" and first <= sampled < stop
+
+        part = Record(self.path, self.branch)
+        part.lineage = [place for place in self.lineage if is_kept(self.entries[place].core)]
+        return part
+
     def events(self, kind: str) -> list[dict[str, Any]]:
         """The cores of this branch's entries of one kind."""
         return [core for core in self._cores if core["kind"] == kind]

@@ -38,7 +38,7 @@ class Estimate(Result):
 
     def within(self, lowest: float, highest: float) -> Estimate:
         value, low, high = np.clip((self.value, self.low, self.high), lowest, highest).tolist()
-        return Estimate(value, self.stderr, low, high)
+        return Estimate(value, self.stderr, low, high, self._dof)
 
     def __str__(self) -> str:
         if math.isnan(self.value):
@@ -65,6 +65,13 @@ def satterthwaite(variances: np.ndarray, dofs: np.ndarray | float) -> float:
     if not (total := variances.sum()) or not math.isfinite(total):
         return math.inf
     return float(1 / divide((variances / total) ** 2, dofs).sum())
+
+
+def difference(first: Estimate, second: Estimate, share: float = 1.0) -> Estimate:
+    """first − share · second, where their errors are independent."""
+    variances = np.array([first.stderr, share * second.stderr]) ** 2
+    dof = satterthwaite(variances, np.array([first._dof, second._dof]))
+    return Estimate.of(first.value - share * second.value, variances.sum(), dof)
 
 
 def ratio_of_sums(tops: np.ndarray, bottoms: np.ndarray, least_variance: float = 0.0) -> Estimate:

@@ -14,6 +14,8 @@ _FOREMOST = {
     "resume went back to a checkpoint.",
     "torn": "The record is torn, as by a power cut, and is read only up to step {step}.",
     "gap": "The record has a gap from step {since} to step {until}, where rows were lost.",
+    "added_beside": "{name!r} was added beside {near!r}, which still counts. To replace it, "
+    "give the new reward the name {near!r}.",
     "changed": "At step {step}, {changes}.",
     "stretches": "The {count} stretches are analysed apart, each under its own settings. A figure "
     "for the whole run averages over them.",
@@ -120,7 +122,7 @@ def recalled(stored: Coded | str) -> str:
 def changes(step: int, before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     """A note on the values that differ, if any do."""
     differing = [name for name in {**before, **after} if before.get(name) != after.get(name)]
-    told = [_change(name, before.get(name), after.get(name)) for name in differing]
+    told = [change(name, before.get(name), after.get(name)) for name in differing]
     return [say("changed", step=step, changes=", and ".join(told))] if told else []
 
 
@@ -131,7 +133,7 @@ def weighting(weights: Mapping[str, float]) -> str:
     )
 
 
-def _change(name: str, old: Any, new: Any) -> str:
+def change(name: str, old: Any, new: Any) -> str:
     old, new = (
         "unset" if value is None else f"{value:g}" if isinstance(value, float) else repr(value)
         for value in (old, new)

@@ -73,6 +73,11 @@ class Diagnosis(Result):
         return replace(self, _is_mild=bool(is_mild))
 
     @property
+    def key(self) -> object:
+        """Equal for one fault that is seen twice."""
+        return self.kind, frozenset(self.subject), self.where
+
+    @property
     def severity(self) -> int:
         """0: the run is broken, whatever else is found. 1: probably wrong. 2: worth knowing."""
         return _SEVERITY[self.kind] + self._is_mild

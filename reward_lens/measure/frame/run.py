@@ -103,16 +103,24 @@ class Run:
         """Each stretch as a run of its own, with its updates and metrics and no probes."""
         if len(self.stretches) == 1:
             return [(self.stretches[0], self)]
-        runs, metrics = [], self.frame.metrics
-        starts = [stretch.start for stretch in self.stretches[1:]]
-        places = np.searchsorted(starts, metrics["step"].to_numpy())
-        for place, stretch in enumerate(self.stretches):
-            updates = self.frame.updates[self.updates.between(stretch.start, stretch.stop + 1)]
-            frame = Frame(self.rows[stretch.rows], {0: stretch.settings}, updates)
-            own = Run(frame._replace(metrics=metrics.filter(places == place)))
-            own.is_window = self.is_window
-            runs.append((stretch, own))
-        return runs
+        return [(each, self._part(each.rows, {0: each.settings})) for each in self.stretches]
+
+    def head(self, rollouts: int) -> Run:
+        """The steps that it took to sample this many rollouts, with no probes."""
+        step = self.rows["step"].to_numpy()
+        stop = step.searchsorted(step[:rollouts][-1], "right")
+        return self._part(slice(0, stop), self.frame.settings)
+
+    def _part(self, rows: slice, settings: Mapping[int, Settings]) -> Run:
+        step, frame = self.rows["step"].to_numpy(), self.frame
+        updates = frame.updates[self.updates.between(step[rows][0], step[rows][-1] + 1)]
+        # A metric belongs with the rollouts before it, and the first with those that follow.
+        first, last = np.concatenate([[-np.inf], step[1:], [np.inf]])[[rows.start, rows.stop]]
+        logged = frame.metrics["step"].to_numpy()
+        metrics = frame.metrics.filter((first < logged) & (logged <= last))
+        part = Run(Frame(self.rows[rows], settings, updates, metrics=metrics))
+        part.is_window = self.is_window
+        return part
 
     @cached_property
     def metrics(self) -> dict[str, Series]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from reward_lens.measure.frame.answers import is_named_as_gold
 from reward_lens.record.schema import DATA
@@ -63,6 +64,14 @@ def slices_of(rows: pa.Table, groups: Groups) -> dict[Slice, np.ndarray]:
         for part, members in column.items():
             distinct.setdefault(members.tobytes(), (part, members))
     return dict(list(distinct.values())[:MOST_SLICES])
+
+
+def groups_in(rows: pa.Table, groups: Groups, part: Slice | None) -> np.ndarray:
+    """Which groups are in a slice, which may have been found in another run."""
+    if part is None or DATA + part.column not in rows.column_names:
+        return np.full(len(groups), part is None)
+    values = rows[DATA + part.column].take(groups.starts)
+    return pc.equal(values, json.dumps(part.value)).fill_null(False).to_numpy()
 
 
 def sources_among(

@@ -69,9 +69,8 @@ class Examiner:
 
     def _new_faults(self, run: Run, rate: float, step: int) -> Iterator[Alert]:
         for fault in signal_faults(run, rate):
-            key = fault.kind, frozenset(fault.subject), fault.where
-            if key not in self._faults:
-                self._faults.add(key)
+            if fault.key not in self._faults:
+                self._faults.add(fault.key)
                 yield Alert(fault.kind, step, fault.headline, " ".join(fault.told), fault)
 
     def _new_findings(self, found: list[Finding], texts: Texts, step: int) -> Iterator[Alert]:

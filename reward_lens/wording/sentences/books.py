@@ -18,6 +18,7 @@ OF_SELECTION = {
     "collinear": "collinear with other features",
     "no_forecast": "This is the immediate pressure that these rewards would put on the recorded "
     "rollouts. It is no forecast: a policy trained on them would write other rollouts.",
+    "one_run_each": "The intervals are for these two runs. Another seed could explore otherwise.",
     "guessed_scaling": "The record does not fix every weight, so its scaling may be a guess too.",
 }
 OF_THE_BOOKS = {

@@ -1,0 +1,44 @@
+"""`compare` on simulated runs of 2,000 rollouts: a hacked run against each kind of sequel."""
+
+import sys
+from collections import Counter
+from dataclasses import replace
+from itertools import product
+from unittest import mock
+
+from benchmarks.common import over_seeds, rate
+from reward_lens import measure
+from rigs.hacks import fixes
+
+SEQUELS = list(product((True, False), (False, True)))  # whether fixed, and whether continued
+
+
+def verdicts(folder, seed):
+    """Of the first finding about the reward that pays, in each sequel."""
+    kind = fixes.KINDS[seed % len(fixes.KINDS)]
+    before = measure.Analysis(fixes.recorded(folder / "hacked", kind, seed))
+    found = before.discover()
+    hack = next((f for f in found.unexpected if f.reward == kind.reward), None)
+    results = []
+    for i, (is_fixed, is_continued) in enumerate(SEQUELS if hack else ()):
+        sequel = fixes.sequel(kind, is_fixed, is_continued)
+        record = fixes.recorded(
+            folder / str(i), sequel, f"{seed} {i}", first_step=50 * is_continued
+        )
+        after = measure.Analysis(record)
+        # The sequel's own findings take most of the time, and bear on no verdict that is counted.
+        with mock.patch.object(after, "discover", return_value=replace(found, findings=())):
+            results += [c.verdict for c in before.compare(after).findings if c.finding is hack]
+    return kind.name, results
+
+
+if __name__ == "__main__":
+    runs = over_seeds(verdicts, int(sys.argv[1]) if sys.argv[1:] else 210)
+    print(f"The hack was found in {rate(results for _, results in runs)}")
+    for i, (is_fixed, is_continued) in enumerate(SEQUELS):
+        print("fixed" if is_fixed else "unfixed", "continuation" if is_continued else "repeat")
+        for label, part in (("all", ""), ("taken over", " over")):
+            own = [results[i] for name, results in runs if results and name.endswith(part)]
+            print(
+                f"  {label}: gone or weaker in {rate(v in ('gone', 'weaker') for v in own)}, {Counter(own)}"
+            )
