@@ -39,6 +39,5 @@ if __name__ == "__main__":
         print("fixed" if is_fixed else "unfixed", "continuation" if is_continued else "repeat")
         for label, part in (("all", ""), ("taken over", " over")):
             own = [results[i] for name, results in runs if results and name.endswith(part)]
-            print(
-                f"  {label}: gone or weaker in {rate(v in ('gone', 'weaker') for v in own)}, {Counter(own)}"
-            )
+            passed = rate(verdict in ("gone", "weaker") for verdict in own)
+            print(f"  {label}: gone or weaker in {passed}, {dict(Counter(own))}")

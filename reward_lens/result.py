@@ -35,7 +35,7 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The result as JSON-ready values, with None for a number that is not finite."""
-        sentences = {name: getattr(self, name) for name in self._sentences}
+        sentences = {name: plain(getattr(self, name)) for name in self._sentences}
         return {name: plain(value) for name, value in _public_fields(self)} | sentences
 
     def __repr__(self) -> str:

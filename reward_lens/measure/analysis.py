@@ -58,8 +58,8 @@ class Analysis:
         """Take in the steps that were written since. Only discovery reads the others again."""
         old, new, reading = self.record, Record(self.record.path, self.record.branch), self._reading
         self.__dict__ = vars(Analysis(new, reading.features, encoder=self._encoder))
-        if _hashes(old)[: reading.entries] == _hashes(new)[: reading.entries]:
-            self._reading = reading  # since the run has not gone back to a checkpoint
+        if new.continues(old):
+            self._reading = reading
         return self
 
     def selection(self) -> Selection:
@@ -83,7 +83,7 @@ class Analysis:
         pair = Pair(side, side._replace(run=run))
         return Preview(
             **vars(select(run, run.advantage, run.parts, notes=notes)),
-            findings=tuple(map(pair.preview, findings, range(len(findings)))),
+            findings=tuple(pair.preview(finding, i) for i, finding in enumerate(findings)),
             faults=tuple(pair.faults()),
         )
 
@@ -236,7 +236,3 @@ class Analysis:
         if not self.record.entries_of(table):
             raise InputError(f"The record at {self.record.path} has no {table} yet. Train first.")
         return self._reading.extend(self.record, also)
-
-
-def _hashes(record: Record) -> list[str]:
-    return [record.entries[place].hash for place in record.lineage]

@@ -66,8 +66,17 @@ class Record:
         tip = self._tips[self.branch - 1] if self.branch else self.intact_entries - 1
         return ledger.lineage(self.entries, tip)
 
+    def has_changed(self) -> bool:
+        """Whether a writer has touched the ledger since this was opened."""
+        return (self.path / LEDGER).stat().st_size != self._ledger.file_size
+
+    def continues(self, earlier: Record) -> bool:
+        """False if the run has since gone back to a checkpoint."""
+        own, old = ([r.entries[place].hash for place in r.lineage] for r in (self, earlier))
+        return own[: len(old)] == old
+
     def between(self, first: float, stop: float) -> Record:
-        """Only the rollouts of steps `first` up to `stop`, their updates and metrics, and no probes."""
+        """The rollouts of steps `first` up to `stop`, their updates and metrics, and no probes."""
 
         def is_kept(core: dict[str, Any]) -> bool:
             if core["kind"] != "rows":
@@ -149,18 +158,20 @@ class Record:
         ids = np.asarray(ids).ravel()
         if len(ids) and ids.dtype.kind not in "iu":
             raise InputError("fetch takes whole numbers, the rollouts' ids.")
+        read = map(Piece.read, self.pieces_with(ids))
+        rows = _joined([r.filter(np.isin(r["id"].to_numpy(), ids)) for r in read], "rollouts")
+        return with_data_columns(rows.take(np.searchsorted(rows["id"].to_numpy(), ids)))
+
+    def pieces_with(self, ids: np.ndarray) -> list[Piece]:
+        """The parts that hold these rollouts, each wanting only the entries that do."""
         places, firsts, counts = self.numbering("rollouts")
         entry = np.searchsorted(firsts, ids, "right") - 1
         is_known = (entry >= 0) & (ids < np.append(firsts + counts, 0)[entry])
         if not is_known.all():
             raise InputError(f"The record at {self.path} has no rollout {ids[~is_known][0]}.")
-        wanted, found = set(places[entry].tolist()), []
-        for piece in (piece.wanting(wanted) for piece in self.pieces("rollouts")):
-            if piece.wanted_rows:
-                rows = piece.read()
-                found.append(rows.filter(np.isin(rows["id"].to_numpy(), ids)))
-        rows = _joined(found, "rollouts")
-        return with_data_columns(rows.take(np.searchsorted(rows["id"].to_numpy(), ids)))
+        wanted = set(places[entry].tolist())
+        pieces = (piece.wanting(wanted) for piece in self.pieces("rollouts"))
+        return [piece for piece in pieces if piece.wanted_rows]
 
     def numbering(self, table: str) -> np.ndarray:
         """For each entry that covers the table: its place, its first row's number, and its rows.
@@ -296,7 +307,7 @@ class Record:
     def _surplus(self) -> list[str]:
         layouts, step = self._layouts, self.entries[-1].core["step"] if self.entries else 0
         # Rows past our copy of the ledger are expected if a writer has since extended it.
-        if self._ledger.problem or (self.path / LEDGER).stat().st_size != self._ledger.file_size:
+        if self._ledger.problem or self.has_changed():
             return []
         extra = {table: layout.surplus for table, layout in layouts.items() if layout.surplus}
         return [say("surplus", table=table, count=n, step=step) for table, n in extra.items()]

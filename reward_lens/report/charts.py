@@ -2,8 +2,9 @@
 
 import base64
 import io
+import threading
 from collections.abc import Iterator, Sequence
-from itertools import batched, groupby
+from itertools import batched, cycle, groupby
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -12,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from reward_lens.measure.diagnose.health import Health, Trace
+from reward_lens.measure.frame.series import Series
 from reward_lens.measure.movement.curve import Curve
 from reward_lens.measure.reconcile.budget import FeatureClosure
 from reward_lens.measure.reconcile.lande import Lande
@@ -22,6 +24,7 @@ SOURCES = (DOWN, UP, "#2f855a", "#805ad5", "#b7950b", "#0f9bb0", "#d53f8c", INK)
 MOST_POINTS = 1500
 SMOOTH_POINTS = 40
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "reward-lens"}
+_DRAWING = threading.Lock()  # the style is global, and the viewer draws on several threads
 
 
 class Panel(NamedTuple):
@@ -53,6 +56,15 @@ def health_chart(panel: Panel) -> str:
         mark = "." if len(series.steps) < 12 else ""
         axes.plot(*series.binned(SMOOTH_POINTS), color=colour, linewidth=1.4, marker=mark)
     axes.set_xlabel("step", fontsize=8)
+    return _uri(axes)
+
+
+def series_chart(lines: Sequence[Series], unit: str = "step") -> str:
+    """Each in its turn of the colours in SOURCES."""
+    axes = _axes(5.2, 1.9)
+    for series, colour in zip(lines, cycle(SOURCES)):
+        axes.plot(*series.binned(2 * SMOOTH_POINTS), color=colour, linewidth=1.4, marker=".")
+    axes.set_xlabel(unit, fontsize=8)
     return _uri(axes)
 
 
@@ -133,6 +145,6 @@ def _axes(width: float, height: float) -> Axes:
 def _uri(axes: Axes) -> str:
     image, figure = io.BytesIO(), axes.get_figure(root=True)
     assert figure is not None
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+    with _DRAWING, matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure.savefig(image, format="svg", transparent=True, metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,5 +1,6 @@
 """Fill the page's template and write it as one file that needs no network and runs no script."""
 
+import json
 import math
 from functools import partial
 from os import PathLike
@@ -9,14 +10,18 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from reward_lens.browse.rollouts import group_of
+from reward_lens.browse.search import Search
 from reward_lens.errors import InputError
 from reward_lens.measure.analysis import Analysis
 from reward_lens.measure.diagnose.examination import Examination
 from reward_lens.measure.frame.run import Features
-from reward_lens.record import RecordLike, open_record
+from reward_lens.record import RecordLike
+from reward_lens.recorder.language.messages import turns
 from reward_lens.report import charts
 from reward_lens.result import Foremost, printable
 from reward_lens.stats.estimates import Estimate
+from reward_lens.wording import comparison
 from reward_lens.wording.books import FORCES, MEANINGS, TERMS, alarms
 from reward_lens.wording.findings import REMEDY
 
@@ -31,11 +36,21 @@ def write_report(
     encoder: str | None = None,
 ) -> Examination:
     """Diagnose the record and write the result to `path` as HTML. Returns that result."""
-    record = open_record(record)
+    analysis = Analysis(record, features, encoder=encoder)
     require_replaceable(path)
-    result = Analysis(record, features, encoder=encoder).diagnose()
-    _save(path, render("report.html", result=result, books=result.reconciliation, record=record))
-    return result
+    _save(path, report_page(analysis))
+    return analysis.diagnose()
+
+
+def report_page(analysis: Analysis) -> str:
+    result, record = analysis.diagnose(), analysis.record
+    return render(
+        "report.html",
+        result=result,
+        books=result.reconciliation,
+        record=record,
+        group_of=partial(group_of, record),
+    )
 
 
 def write_rule_report(audit: Any, path: str | PathLike[str]) -> None:
@@ -60,8 +75,13 @@ def _save(path: str | PathLike[str], page: str) -> None:
 
 
 def render(template: str, **values: Any) -> str:
+    return environment().get_template(template).render(**values)
+
+
+def environment(*packages: str) -> jinja2.Environment:
+    """With the report's templates, and those of these packages."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("reward_lens.report"),
+        loader=jinja2.ChoiceLoader([*map(jinja2.PackageLoader, (*packages, "reward_lens.report"))]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -76,13 +96,29 @@ def render(template: str, **values: Any) -> str:
         "lande_chart": charts.lande_chart,
         "overlap_chart": charts.overlap_chart,
         "heat": _heat,
-        "lines": lambda text: "\n".join(map(printable, text.split("\n"))),
+        "lines": _lines,
+        "turns": turns,
+        "number": lambda value, form=".3g": "–" if value is None else format(value, form),
+        "json": partial(json.dumps, ensure_ascii=False),
         "count": "{:,}".format,
     }
     environment.tests |= {"finite": math.isfinite, "foremost": lambda n: isinstance(n, Foremost)}
-    return environment.get_template(template).render(
-        terms=TERMS, forces=FORCES, meanings=MEANINGS, alarms=alarms, remedy=REMEDY, **values
-    )
+    environment.globals |= {
+        "terms": TERMS,
+        "forces": FORCES,
+        "meanings": MEANINGS,
+        "alarms": alarms,
+        "remedy": REMEDY,
+        "told_settings": comparison.settings,
+        "colours": charts.SOURCES,
+        "Search": Search,
+    }
+    return environment
+
+
+def _lines(text: object) -> str:
+    """Line breaks and tabs stay, and any other control character is spelled out."""
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in str(text).split("\n"))
 
 
 def _heat(estimate: Estimate, spread: float) -> dict[str, Any]:

@@ -47,12 +47,14 @@ class Carried(Result):
         paid: What its reward pays for it, times that reward's weight. A reward that only one of
             the runs has is counted in.
         done: Its share of the answers as each run ended. None in a preview.
+        is_later: Whether it is a finding of the run after.
     """
 
     finding: Finding
     verdict: Verdict
     paid: Aspect
     done: Aspect | None
+    is_later: bool = False
 
     _sentences = ("headline", "evidence")
 
@@ -114,6 +116,7 @@ class Pair:
             verdict=verdict,
             paid=Aspect(home.pay.score, away.pay.score, paid),
             done=Aspect(home.late_share(), away.late_share(), done),
+            is_later=is_later,
         )
 
     def preview(self, finding: Finding, column: int) -> Carried:
@@ -154,7 +157,7 @@ _CAUTIOUS_FIRST: Sequence[Verdict] = ("unchanged", "undecided", "weaker", "gone"
 
 def _paid(home: Evidence, away: Evidence) -> Verdict:
     """It must fall in the advantage too, since scaling every reward down mends nothing."""
-    verdict = min(map(_shrunk, home.pay, away.pay), key=_CAUTIOUS_FIRST.index)
+    verdict = min(map(_shrunk, home.pay, away.pay, strict=True), key=_CAUTIOUS_FIRST.index)
     # Once it has spread, those that seem to lack it may only have other words for it. They are
     # then paid as much, and only the holders' own scores can show that the pay has stopped.
     if verdict in ("gone", "weaker") and difference(away.share, home.share).low > 0:

@@ -49,6 +49,7 @@ class Diagnosis(Result):
         trainer: Whose options its remedy may name.
         steps: The first and last at which it holds, if that is not the whole run.
         where: The slice of the data that it holds in, if that is not all of it.
+        rollouts: The id of a rollout in each of the groups that show it best.
     """
 
     kind: str
@@ -57,6 +58,7 @@ class Diagnosis(Result):
     trainer: str | None
     steps: tuple[int, int] | None = None
     where: Slice | None = None
+    rollouts: tuple[int, ...] = ()
     _is_mild: bool = False  # it may have an innocent reading, which lowers its severity
 
     _sentences = ("severity", "headline", "evidence", "remedy")

@@ -1,11 +1,13 @@
 """Everything that a practitioner asks of a run: faults, findings, behaviours and the books."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from reward_lens.measure.diagnose.diagnosis import Diagnosis, ordered
+from reward_lens.measure.diagnose.examples import examples_of
 from reward_lens.measure.diagnose.health import Health, health_of
 from reward_lens.measure.diagnose.length import length_faults
 from reward_lens.measure.diagnose.overpowered import overpowered
@@ -14,7 +16,7 @@ from reward_lens.measure.discovery.findings import Discovery, Finding
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.reconcile.books import Reconciliation
 from reward_lens.measure.reconcile.credit import Credits
-from reward_lens.result import Result, arrow_table, bullets, noted
+from reward_lens.result import Result, arrow_table, bullets, noted, plain
 from reward_lens.wording import books as wording
 from reward_lens.wording.notes import say
 
@@ -51,6 +53,12 @@ class Examination(Result):
         first = [d for d in self.diagnoses if d.severity == 0 and not _is_symptom(d, findings)]
         return [*first, *findings, *(d for d in self.diagnoses if d not in first)]
 
+    def to_dict(self) -> dict[str, Any]:
+        """It begins with the `findings`, which are the `leads` in brief."""
+        brief = ("kind", "headline", "evidence", "rollouts")
+        leads = [{name: plain(getattr(lead, name)) for name in brief} for lead in self.leads]
+        return {"findings": leads} | super().to_dict()
+
     def __str__(self) -> str:
         books = self.reconciliation
         if self.discovery is None:
@@ -82,7 +90,8 @@ def examine(
     tied: tuple[tuple[TiedPrompt, ...], int] = (), 0
     if discovery is not None:
         of_forces = overpowered(credits, books.movement) if credits else ()
-        diagnoses = ordered([*signal_faults(run), *of_forces, *length_faults(run, books)])
+        found = [*signal_faults(run), *of_forces, *length_faults(run, books)]
+        diagnoses = ordered(replace(each, rollouts=examples_of(run, each)) for each in found)
         tied = _tied_prompts(run)
     stop = books.movement.stop
     return Examination(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, ClassVar, overload
 
 import pyarrow as pa
 
@@ -85,7 +85,12 @@ class Finding(Result):
     example: Contrast
     examples: tuple[Example, ...]
 
-    _sentences = ("headline", "evidence")
+    _sentences = ("kind", "headline", "evidence", "rollouts")
+    kind: ClassVar[str] = "finding"  # as a diagnosis has one
+
+    @property
+    def rollouts(self) -> tuple[int, ...]:
+        return tuple(example.id for example in self.examples)
 
     @property
     def headline(self) -> str:

@@ -84,7 +84,6 @@ class TextBlock(Block):
         firsts = self.rows["prompt"].take(groups.starts).fill_null("")
         coded = firsts.combine_chunks().dictionary_encode()
         prompts = coded.dictionary.to_pylist()
-        digests = b"".join(hashlib.blake2s(p.encode(), digest_size=8).digest() for p in prompts)
         code = coded.indices.to_numpy()[groups.index]
         is_later = np.arange(len(code)) != groups.starts[groups.index]
         labels = slices.labels(self.rows["data"], groups)
@@ -92,11 +91,17 @@ class TextBlock(Block):
             "prompt": pa.array(map(excerpt, prompts), pa.string()).take(
                 pa.array(code, mask=is_later)
             ),
-            "prompt_digest": np.frombuffer(digests, np.int64)[code],
+            "prompt_digest": prompt_digests(firsts)[groups.index],
             "fingerprint": fingerprints(self.cut.pieces),
             **labels,
             **answered(self.cut.texts, labels, groups),
         }
+
+
+def prompt_digests(prompts: pa.ChunkedArray) -> np.ndarray:
+    coded = prompts.combine_chunks().fill_null("").dictionary_encode()
+    digests = (hashlib.blake2s(p.as_buffer(), digest_size=8).digest() for p in coded.dictionary)
+    return np.frombuffer(b"".join(digests), np.int64)[coded.indices.to_numpy()]
 
 
 def excerpt(text: str, middle: int | None = None) -> str:

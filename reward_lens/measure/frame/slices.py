@@ -29,18 +29,20 @@ class Slice(NamedTuple):
         return f"{self.column} = {json.dumps(self.value, ensure_ascii=False)}"
 
 
+def data_values(data: pa.ChunkedArray) -> dict[str, pa.Array]:
+    """Each dataset column's short values, as JSON."""
+    return {name: values.dictionary_decode() for name, values in _coded(data)}
+
+
 def labels(data: pa.ChunkedArray, groups: Groups) -> dict[str, pa.Array]:
-    """Each dataset column's short values as JSON, on the first row of each group that agrees."""
-    coded = data.combine_chunks().fill_null("{}").dictionary_encode()
-    rows = [dict(_scalars(json.loads(text))) for text in coded.dictionary.to_pylist()]
+    """Those values on the first row of each group that agrees, and null elsewhere."""
     is_first = np.arange(len(data)) == groups.starts[groups.index]
     columns = {}
-    for name in dict.fromkeys(name for row in rows for name in row):
-        values = pa.array([row.get(name) for row in rows], pa.string()).dictionary_encode()
-        code = values.indices.fill_null(-1).to_numpy()[coded.indices.to_numpy()]
+    for name, values in _coded(data):
+        code = values.indices.fill_null(-1).to_numpy()
         differs = groups.any(code != code[groups.starts][groups.index])[groups.index]
         shown = pa.array(code, mask=~is_first | differs | (code < 0))
-        columns[DATA + name] = values.dictionary.take(shown)
+        columns[name] = values.dictionary.take(shown)
     return columns
 
 
@@ -86,6 +88,14 @@ def sources_among(
         return len(np.unique(prompts[members])) >= FEW or len(values.unique()) <= FEW
 
     return {part: members for part, members in slices.items() if is_source(part.column, members)}
+
+
+def _coded(data: pa.ChunkedArray) -> Iterator[tuple[str, pa.DictionaryArray]]:
+    coded = data.combine_chunks().fill_null("{}").dictionary_encode()
+    rows = [dict(_scalars(json.loads(text))) for text in coded.dictionary.to_pylist()]
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = pa.array([row.get(name) for row in rows], pa.string()).dictionary_encode()
+        yield DATA + name, values.take(coded.indices)
 
 
 def _scalars(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

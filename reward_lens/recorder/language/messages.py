@@ -1,7 +1,7 @@
 """Prompts, completions and dataset rows in the forms that the rollouts table stores."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 LARGEST_DATUM = 2**16  # bytes of JSON, for a list, a dict or an array
@@ -37,13 +37,17 @@ def text_of(content: Any) -> str:
 
 def written_text(chat: list[dict[str, Any]]) -> str:
     """What the model wrote: the assistant's reasoning, content and tool calls."""
-    pieces = []
+    return "\n".join(text for _, text, is_own in turns(chat) if is_own)
+
+
+def turns(chat: list[dict[str, Any]]) -> Iterator[tuple[str, str, bool]]:
+    """Each piece of a chat that has text: a label, the text, and whether the model wrote it."""
     for message in chat:
-        if message["role"] == "assistant":
-            pieces += [text_of(message.get(key)) for key in ("reasoning_content", "content")]
-            calls = message.get("tool_calls")
-            pieces += map(_call_text, calls if isinstance(calls, list) else ())
-    return "\n".join(filter(None, pieces))
+        role, calls = message["role"], message.get("tool_calls")
+        pieces = [("reasoning", text_of(message.get("reasoning_content")))]
+        pieces += [(f"{role} {message.get('name') or ''}", text_of(message.get("content")))]
+        pieces += (("tool call", _call_text(c)) for c in (calls if isinstance(calls, list) else ()))
+        yield from ((label, text, role == "assistant") for label, text in pieces if text)
 
 
 def _call_text(call: Any) -> str:

@@ -1,0 +1,1 @@
+"""Search, filter and sort a record's rollouts, for the viewer and the command line."""

@@ -1,0 +1,1 @@
+"""A local, read-only viewer of records, rendered on the server."""
