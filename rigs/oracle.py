@@ -178,6 +178,11 @@ class History(TrainerCallback):
     on_step_end = on_train_begin
 
 
+def place(rollout):
+    """Of a row of the rollouts table, among the prompts and the sequences."""
+    return PROMPTS.index(rollout["prompt"]), SEQUENCES.index((*rollout["token_ids"],))
+
+
 def exact_features(ids):
     """Every feature of one sequence, written without the library."""
     words = [WORDS[i] for i in ids if i]

@@ -65,13 +65,8 @@ def test_the_probes_scores_are_the_exact_log_ratios(run):
         for end in ("start", "step")
     )
     rows = record.rollouts.slice(probe["first_row"], len(probe["log_ratio"])).to_pylist()
-    places = [
-        (oracle.PROMPTS.index(r["prompt"]), oracle.SEQUENCES.index((*r["token_ids"],)))
-        for r in rows
-    ]
-    assert probe["log_ratio"] == pytest.approx(
-        [(after - before)[p].item() for p in places], abs=1e-7
-    )
+    ratios = [(after - before)[oracle.place(row)].item() for row in rows]
+    assert probe["log_ratio"] == pytest.approx(ratios, abs=1e-7)
     result = measure.reconcile(record, oracle.FEATURES)
     assert result.movement["a"].route == "combined" and result.movement["a"].total.low > 0
     budget = result["a"]

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -74,6 +75,12 @@ def failing(owner, name, rank, first, counts=lambda *_: True):
     return mock.patch.object(owner, name, method)
 
 
+def take_turns():
+    """Where cores are few, gloo's thread would preempt the one that it then spins waiting for."""
+    if hasattr(os, "SCHED_BATCH"):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def train(folder, engine, case):
     options = {"distributed_config": DistributedConfig(fsdp_size=2)} if engine == "fsdp" else {}
     model = AutoModelForCausalLM.from_pretrained(folder / "model", **options)
@@ -92,6 +99,7 @@ def train(folder, engine, case):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     folder, engine = Path(sys.argv[1]), sys.argv[2]
+    take_turns()
     distributed.init_process_group("gloo")
     gc.freeze()
     schedule.FEWEST_PROBES = 5

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reward_lens.probe import shards, weights
+from reward_lens.probe import shards, weights, zero
 from reward_lens.probe.sheet import Sheet
 from reward_lens.probe.sketch import Sketch
 from reward_lens.probe.span import Span
@@ -46,7 +46,7 @@ class Prober:
         self, parameters: weights.Tensors, size: int, rank: int, ranks: int, reuses_whole: bool
     ) -> None:
         self.parameters, self._size, self._ranks = parameters, size, ranks
-        self._reuses_whole = reuses_whole
+        self._held, self._reuses_whole = zero.InPlace(parameters), reuses_whole
         self._copies = [n for n, p in parameters.items() if not shards.is_first_copy(p, rank)]
         self.mark: Mark | None = None
         self.span: Span | None = None
@@ -55,7 +55,8 @@ class Prober:
         """Begin an update that samples a fresh batch, and draw the sketch that will follow it."""
         last, self._step = self.mark and self.mark.sketch, step
         is_kept = last and last.share == 1 and self._reuses_whole
-        self.sketch = last if last and is_kept else Sketch(self.parameters, self._size, step)
+        with zero.shaped(self.parameters.values()):
+            self.sketch = last if last and is_kept else Sketch(self.parameters, self._size, step)
         sketches = [sketch for sketch in (last, opens and self.sketch) if sketch]
         return Sheet(rollouts, sketches, self.sketch)
 
@@ -63,7 +64,8 @@ class Prober:
     def can_rewind(self) -> bool:
         """Whether all the last probe's weights are held. A span that was only ridden is short."""
         is_ridden = self.span and not self.span.has_budget
-        return bool(self.mark and self.mark.sketch.share == 1 and not is_ridden)
+        is_held = self.mark and self.mark.sketch.share == 1
+        return bool(is_held and not is_ridden and not zero.are_cut(self.parameters.values()))
 
     def rewound(self) -> AbstractContextManager[None]:
         assert self.mark
@@ -84,7 +86,7 @@ class Prober:
         """The movement since the last probe, and the span's kernel on the rollouts `kernel_ids`."""
         assert self.mark
         (start, sketch, earlier), span = self.mark, self.span
-        change = self.join_shards(sketch.take(self.parameters) - earlier, sketch, add_up)
+        change = self.join_shards(sketch.take(self._held) - earlier, sketch, add_up)
         scores, weighted = sheet.scores(sketch), sketch.weight * change
         squares = weighted * change
         parts = [squares, *(squares[sketch.blocks[name].place] for name in sheet.uncovered(sketch))]
@@ -113,7 +115,7 @@ class Prober:
     def open(self, sheet: Sheet, opens: bool, has_budget: bool) -> None:
         """Take the weights that `accept` will move on to, and perhaps open a span there."""
         sketch, self.span = self.sketch, None
-        self._next = Mark(self._step, sketch, sketch.take(self.parameters))
+        self._next = Mark(self._step, sketch, sketch.take(self._held))
         if opens:
             stands_for = torch.from_numpy(sheet.stands_for).float()
             ids, columns = torch.tensor(sheet.ids), sheet.scores(sketch)

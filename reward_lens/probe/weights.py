@@ -8,7 +8,7 @@ import torch
 from blake3 import blake3
 from torch import Tensor, nn
 
-from reward_lens.probe.shards import local
+from reward_lens.probe.shards import local, shape
 
 Tensors = Mapping[str, Tensor]
 
@@ -48,12 +48,12 @@ def joined(digests: Iterable[str | None]) -> str:
 
 def labels(tensors: Tensors) -> bytes:
     ordered = sorted(tensors.items())
-    return "".join(f"{name}\0{t.dtype}\0{list(t.shape)}\0" for name, t in ordered).encode()
+    return "".join(f"{name}\0{t.dtype}\0{list(shape(t))}\0" for name, t in ordered).encode()
 
 
 def size(tensors: Tensors) -> int:
     """In bytes."""
-    return sum(t.numel() * t.element_size() for t in tensors.values())
+    return sum(shape(t).numel() * t.element_size() for t in tensors.values())
 
 
 def snapshot(tensors: Tensors) -> dict[str, Tensor]:

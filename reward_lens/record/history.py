@@ -40,7 +40,7 @@ def notes(cores: Sequence[Core], updates: pa.Table) -> Iterator[str]:
         if start["step"]:
             yield say("late_start", step=start["step"])
     yield from _outside_changes(updates, lost)
-    told = (core for core in cores if core["kind"] in ("fault", "dropped"))
+    told = (core for core in cores if core["kind"] in ("fault", "dropped", "unprobed"))
     yield from dict.fromkeys(say(core["kind"], **core) for core in told)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from reward_lens.stats.advantage import Scaling
+from reward_lens.stats.advantage import EPSILON, Scaling
 from reward_lens.wording.notes import recalled
 
 
@@ -82,4 +82,4 @@ def _scaling(config: Mapping[str, Any]) -> Scaling | None:
     by = config.get("scaling") or config.get("scale_rewards")
     if by == "leave_one_out" and config.get("normalize_advantages"):
         return Scaling("leave_one_out_by_batch")
-    return Scaling(by) if by else None
+    return Scaling(by, epsilon=config.get("scaling_epsilon", EPSILON)) if by else None

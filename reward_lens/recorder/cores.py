@@ -1,7 +1,7 @@
 """An update's core: digests of its gradient, and of the weights before and after it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,22 @@ COMPARED_BYTES = 2**28
 
 
 class Cores:
-    """Digests the first update, the last, and every `stride`-th. A stride of 0 digests none."""
+    """Digests the first update, the last, and every `stride`-th. A stride of 0 digests none.
 
-    def __init__(self, parameters: weights.Tensors, stride: int, last: int | None = None) -> None:
+    Args:
+        parameters: Empty on a rank that holds a part of the gradient and only copies of weights.
+        gradients: Gives them, where they are not on the parameters.
+    """
+
+    def __init__(
+        self,
+        parameters: weights.Tensors,
+        stride: int,
+        last: int | None = None,
+        gradients: Callable[[], weights.Tensors] | None = None,
+    ) -> None:
         self.parameters, self.stride, self.last = parameters, stride, last
+        self._given_gradients = gradients
         self._before: Any = None
         self._one_in = math.ceil(weights.size(parameters) / COMPARED_BYTES) | 1
 
@@ -28,11 +40,10 @@ class Cores:
         self._before = None
         if not self._is_due(step):
             return {}
-        self._before = self._sample()
-        return {
-            "gradient_digest": weights.digest(self._gradients()),
-            "weights_before": weights.digest(self.parameters),
-        }
+        core = {"gradient_digest": weights.digest(self._gradients())}
+        if self.parameters:
+            self._before, core["weights_before"] = self._sample(), weights.digest(self.parameters)
+        return core
 
     def after_update(self) -> dict[str, Any]:
         before, self._before = self._before, None
@@ -57,7 +68,9 @@ class Cores:
     def _is_due(self, step: int) -> bool:
         return bool(self.stride) and (step % self.stride == 0 or step in (1, self.last))
 
-    def _gradients(self) -> dict[str, Tensor]:
+    def _gradients(self) -> weights.Tensors:
+        if self._given_gradients:
+            return self._given_gradients()
         return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
 
 
@@ -127,14 +140,14 @@ def _norm(packed: bytes) -> float:
 
 
 def joined_core(cores: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """One core from those of the ranks that hold weights. Their shards are about equal in size."""
-    cores = [core for core in cores if core]
-    if len(cores) < 2:
-        return cores[0] if cores else {}
-    digests = ("gradient_digest", "weights_before", "weights_after")
-    return {name: weights.joined(core[name] for core in cores) for name in digests} | {
-        "update_norm": math.hypot(*(core["update_norm"] for core in cores)),
-        "changed_share": sum(core["changed_share"] for core in cores) / len(cores),
+    """One core from the ranks' own. Their shards are about equal in size."""
+    joins: dict[str, Callable[[list[Any]], Any]] = {
+        "update_norm": lambda norms: math.hypot(*norms),
+        "changed_share": lambda shares: sum(shares) / len(shares),
+    }
+    return {
+        name: joins.get(name, weights.joined)([core[name] for core in cores if name in core])
+        for name in cores[0]
     }
 
 

@@ -29,10 +29,12 @@ class Scaling(NamedTuple):
             group, and then their sum in its batch. "leave_one_out" takes off the others' mean.
             "group_population" takes a group's spread with K, not K − 1, as NumPy does.
         factor: Any constant beyond that, such as another denominator in the spread.
+        epsilon: What is added to a group's spread.
     """
 
     by: Scale
     factor: float = 1.0
+    epsilon: float = EPSILON
 
 
 GRPO = Scaling("group")
@@ -56,7 +58,7 @@ def advantage_parts(
         groups: The rollouts that share a prompt.
         batches: The rollouts that were scored together.
     """
-    return scaling.factor * _parts(scores, weights, groups, batches, scaling.by)
+    return scaling.factor * _parts(scores, weights, groups, batches, scaling)
 
 
 def closest_scaling(
@@ -74,8 +76,9 @@ def closest_scaling(
 
 
 def _parts(
-    scores: np.ndarray, weights: np.ndarray, groups: Groups, batches: Groups, by: Scale
+    scores: np.ndarray, weights: np.ndarray, groups: Groups, batches: Groups, scaling: Scaling
 ) -> np.ndarray:
+    by = scaling.by
     if by == "each_reward":
         standard = groups.centre(scores) / (groups.spread(scores)[groups.index] + EPSILON)
         weighted = _zero_filled(np.where(np.isnan(scores), np.nan, weights * standard))
@@ -96,7 +99,7 @@ def _parts(
         if by == "group_population":
             scored = groups.count(weighted.sum(1))
             weighted = weighted * np.sqrt(divide(scored - 1, scored))[groups.index, None]
-        return _scaled(parts, weighted, groups)
+        return _scaled(parts, weighted, groups, scaling.epsilon)
     return parts
 
 
@@ -105,5 +108,7 @@ def _zero_filled(weighted: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(weighted).all(1, keepdims=True), np.nan, np.nan_to_num(weighted))
 
 
-def _scaled(parts: np.ndarray, weighted: np.ndarray, over: Groups) -> np.ndarray:
-    return parts / (over.spread(weighted.sum(1))[over.index, None] + EPSILON)
+def _scaled(
+    parts: np.ndarray, weighted: np.ndarray, over: Groups, epsilon: float = EPSILON
+) -> np.ndarray:
+    return parts / (over.spread(weighted.sum(1))[over.index, None] + epsilon)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+Method = Callable[..., Any]
+
 
 class Overlay:
     """Reads like `base` except for `changes`. Writes stay here."""
@@ -19,7 +21,7 @@ class Patches:
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []
 
-    def around(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def around(self, owner: Any, name: str, wrapper: Method) -> None:
         """Make `owner.name(...)` call `wrapper(original, ...)`."""
         own = vars(owner)
         self._undo.append(

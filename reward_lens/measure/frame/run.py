@@ -203,7 +203,7 @@ class Run:
     @cached_property
     def loss_tilt(self) -> np.ndarray | None:
         """Each rollout's mean loss weight over that of its batch, less 1. 0 until it is used."""
-        if not len(self.updates):
+        if not self.updates.are_weighted:
             return None
         weights = self.updates.loss_weights
         mean = divide(

@@ -43,6 +43,11 @@ class Updates:
     def __len__(self) -> int:
         return len(self.steps)
 
+    @property
+    def are_weighted(self) -> bool:
+        """Whether any says how its loss weighted the rollouts."""
+        return bool(self.table["loss_weights"].null_count < len(self))
+
     def column(self, name: str) -> np.ndarray:
         return floats(self.table[name])
 

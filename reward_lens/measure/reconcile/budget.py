@@ -146,8 +146,8 @@ def batch_budget(
     by_group = means.by_group[:, feature]
     present = by_group[~np.isnan(by_group)]
     varying = np.count_nonzero(present != np.median(present)) if len(present) else 0
-    if not len(run.updates):
-        outcome = closure.undetermined(say("no_prediction"))
+    if not run.updates.are_weighted:
+        outcome = closure.undetermined(say("unweighted" if len(run.updates) else "no_prediction"))
     elif varying < closure.FEWEST_VARYING_GROUPS:
         outcome = closure.undetermined(say("rarely_varies"))
     else:
@@ -156,7 +156,8 @@ def batch_budget(
     reason = why_no_forces(run)
     is_blind = outcome.detectable_u > rms(predicted)
     outcome = outcome.doubted(doubt or (say("blind_batches", reason=reason) if is_blind else None))
-    terms = {name: Term(math.nan, UNKNOWN, absent=reason) for name in TERMS} | _zero_terms(run)
+    terms = {name: Term(math.nan, UNKNOWN, absent=reason) for name in TERMS}
+    terms |= _zero_terms(run) if run.updates.are_weighted else {}
     noise = Estimate(
         0.0, observed.stderr, observed.low - observed.value, observed.high - observed.value
     )

@@ -176,8 +176,8 @@ def rung_0_prediction(run: Run) -> np.ndarray:
 def batch_lande(run: Run, means: BatchMeans) -> Lande:
     if run.states_drift:
         return absent(say("needs_budget"), 0)
-    if not len(run.updates):
-        return absent(say("no_step_size"), 0)
+    if not run.updates.are_weighted:
+        return absent(say("unweighted" if len(run.updates) else "no_step_size"), 0)
     predicted = rung_0_prediction(run)
     if len(predicted) < FEWEST_SPANS:
         return absent(say("needs_batches", fewest=FEWEST_SPANS + 1), len(predicted))

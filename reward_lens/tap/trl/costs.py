@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reward_lens.probe import experts
+from reward_lens.probe import experts, zero
 from reward_lens.probe.passes import is_checkpointed
 from reward_lens.probe.weights import Tensors
 from reward_lens.recorder.schedule import Costs
@@ -44,7 +44,7 @@ def costs(trainer: Any, parameters: Tensors, sketched: int, can_ride: bool, alik
     parts = 1 + terms + 2 * (is_reused or weights_tokens(trainer))  # the stale and the clipped
     return Costs(
         batch=generation + bool(trainer.beta) + training,
-        scoring=own_pass * (1 if alike else 1.5),
+        scoring=(3.0 if zero.are_cut(parameters.values()) else own_pass) * (1 if alike else 1.5),
         ride=ride if can_ride else None,
         budget=own_pass * trainer.num_iterations * parts,
         has_loss_terms=bool(terms),

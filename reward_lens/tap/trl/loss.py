@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_map_only
 
 from reward_lens.probe.passes import RandomState
 from reward_lens.probe.weights import Tensors
-from reward_lens.tap.patches import Overlay
-from reward_lens.tap.trl.settings import has_absolute_positions, is_rloo
+from reward_lens.record.schema import SAMPLER_COLUMNS
+from reward_lens.tap.patches import Method, Overlay
+from reward_lens.tap.trl.settings import has_absolute_positions, is_rloo, kl_coefficient
 
 # Added to the trainer's batch, this tensor follows its rows through shuffling and splitting.
 ROW_IDS = "audit_row_ids"
@@ -30,32 +31,73 @@ _NO_CLIPPING = {
 
 
 class Use(NamedTuple):
-    """Rollouts as the loss weighted them, in one micro-batch or in a whole update."""
+    """Rollouts as the loss weighted them, in one micro-batch or in a whole update.
 
-    ids: list[int]
-    weights: list[float]
-    advantages: list[float]
-    staleness: int
-    entropy_coef: float
+    Only TRL's own loss is known well enough to give more than the first four.
+    """
+
+    staleness: int | None
     clip_fraction: float | None
     entropy: float | None
     kl: float | None
+    entropy_coef: float | None = None
+    ids: Sequence[int] = ()
+    weights: Sequence[float] = ()
+    advantages: Sequence[float] = ()
     # If another engine sampled: its log-probabilities, the trainer's, and the weights applied.
-    sampler: list[list[float]]
+    sampler: Sequence[list[float]] = ()
 
     @classmethod
     def joined(cls, uses: Sequence[Use], ranks: int) -> Use:
         """The ranks' gradients are averaged, and each one's micro-batches are summed."""
-        return cls(
-            [row for use in uses for row in use.ids],
-            [weight / ranks for use in uses for weight in use.weights],
-            [advantage for use in uses for advantage in use.advantages],
-            max(use.staleness for use in uses),
-            uses[-1].entropy_coef,
+        whole = cls(
+            staleness=max((u.staleness for u in uses if u.staleness is not None), default=None),
             clip_fraction=_mean(use.clip_fraction for use in uses),
             entropy=_mean(use.entropy for use in uses),
             kl=_mean(use.kl for use in uses),
+        )
+        if not all(use.ids for use in uses):
+            return whole
+        return whole._replace(
+            entropy_coef=uses[-1].entropy_coef,
+            ids=[row for use in uses for row in use.ids],
+            weights=[weight / ranks for use in uses for weight in use.weights],
+            advantages=[advantage for use in uses for advantage in use.advantages],
             sampler=[list(chain(*each)) for each in zip(*(u.sampler for u in uses), strict=True)],
+        )
+
+    def columns(self) -> dict[str, Any]:
+        """Of the updates table."""
+        return {
+            "clip_fraction": self.clip_fraction,
+            "entropy_coef": self.entropy_coef,
+            "staleness": self.staleness,
+            "rollout_ids": self.ids or None,
+            "loss_weights": self.weights or None,
+            **dict(zip(SAMPLER_COLUMNS, self.sampler, strict=False)),
+        }
+
+
+class Logged:
+    """What the next loss gives TRL's log. It is already on the host, and a mean over all ranks."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._metrics, self._has_kl = trainer._metrics["train"], bool(kl_coefficient(trainer))
+        self._before = {name: len(values) for name, values in self._metrics.items()}
+
+    def use(self, staleness: int | None, sampled_kl: float | None = None) -> Use:
+        """`sampled_kl` is RLOO's, which it measures as it samples and not in its loss."""
+        entropy, kl = self._mean("entropy"), self._mean("kl") if self._has_kl else sampled_kl
+        if entropy == 0:  # TRL's mean over no tokens, when every completion is masked
+            entropy = kl = None
+        clipped = self._mean("clip_ratio/region_mean", "cispo_clip_ratio")
+        return Use(staleness, clipped, entropy, kl)
+
+    def _mean(self, *names: str) -> float | None:
+        return _mean(
+            value
+            for name in names
+            for value in self._metrics.get(name, [])[self._before.get(name, 0) :]
         )
 
 
@@ -88,16 +130,9 @@ class LossParts:
     left unexplained, and the closure test reports it.
     """
 
-    def __init__(self, trainer: Any, inputs: dict[str, Any]) -> None:
-        self.inputs, self.temperature = inputs, trainer.temperature
+    def __init__(self, trainer: Any, loss: Method, inputs: dict[str, Any]) -> None:
+        self._loss, self.inputs, self.temperature = loss, inputs, trainer.temperature
         self._is_sampled_apart = trainer.use_vllm and "sampling_per_token_logps" in inputs
-        self._loss = next(
-            vars(kind)["_compute_loss"]
-            for kind in type(trainer).__mro__
-            if kind.__module__.startswith("trl.") and "_compute_loss" in vars(kind)
-        )
-        self._metrics = trainer._metrics["train"]
-        self._logged_before = {name: len(values) for name, values in self._metrics.items()}
         # GRPO's loss allows for accumulation itself. RLOO's is divided after it is returned.
         self._divisor = trainer.current_gradient_accumulation_steps if is_rloo(trainer) else 1
         adaptive = getattr(trainer, "use_adaptive_entropy", False)  # RLOO has no entropy bonus
@@ -126,21 +161,12 @@ class LossParts:
         args, keywords = tree_map_only(Tensor, lambda batch: batch[rows], given)
         return self._forward.func(*args, **keywords)
 
-    def use(self, staleness: int, sampled_kl: float | None) -> Use:
-        """`sampled_kl` is RLOO's, which it measures as it samples and not in its loss."""
-        weights, advantages = self._rollout_weights().tolist(), self.inputs["advantages"].tolist()
-        entropy, kl = self._logged("entropy"), self._logged("kl")
-        if entropy == 0:  # TRL's mean over no tokens, when every completion is masked
-            entropy = kl = sampled_kl = None
-        return Use(
-            self.ids,
-            weights,
-            advantages,
-            staleness,
-            self.entropy_coef,
-            clip_fraction=self._logged("clip_ratio/region_mean", "cispo_clip_ratio"),
-            entropy=entropy,
-            kl=sampled_kl if kl is None else kl,
+    def weighted(self, use: Use) -> Use:
+        return use._replace(
+            entropy_coef=self.entropy_coef,
+            ids=self.ids,
+            weights=self._rollout_weights().tolist(),
+            advantages=self.inputs["advantages"].tolist(),
             sampler=self._sampler_columns(),
         )
 
@@ -170,6 +196,11 @@ class LossParts:
         """The tokens that the loss may weight."""
         return self.inputs["completion_mask"] * self.inputs.get("tool_mask", 1)
 
+    @property
+    def _ones(self) -> Tensor:
+        """An advantage of 1 for each rollout, even where a subclass gives each token its own."""
+        return self.inputs["advantages"].new_ones(len(self.mask))
+
     def _sampler_columns(self) -> list[list[float]]:
         if not self._is_sampled_apart:
             return []
@@ -182,7 +213,7 @@ class LossParts:
     @cached_property
     def _correction(self) -> Tensor:
         """The weight that the loss gave each rollout for its mismatch, averaged over tokens."""
-        ones = torch.ones_like(self.inputs["advantages"])
+        ones = self._ones
         if not self._is_sampled_apart:
             return ones[:, None]
         applied, without = (
@@ -190,17 +221,9 @@ class LossParts:
         )
         return (applied / without).where(without != 0, 1)[:, None]
 
-    def _logged(self, *names: str) -> float | None:
-        """What this loss gave TRL's log. It is already on the host, and a mean over all ranks."""
-        return _mean(
-            value
-            for name in names
-            for value in self._metrics.get(name, [])[self._logged_before.get(name, 0) :]
-        )
-
     def _rollout_weights(self) -> Tensor:
         """w, where the loss's gradient with every ratio at 1 is −Σ_b w_b A_b s_b."""
-        by_token = self._plain(torch.ones_like(self.inputs["advantages"]))
+        by_token = self._plain(self._ones)
         return -by_token.sum(1) / by_token.count_nonzero(1).clamp(min=1)
 
     def parts(self) -> list[Part]:

@@ -15,6 +15,8 @@ _OF_A_REWARD = re.compile(r"rewards/(.+)/(mean|std)$")
 
 
 def evaluation_rows(trainer: Any, step: int, logs: Mapping[str, Any]) -> list[Row]:
+    if not any(key.startswith("eval_") for key in logs):
+        return []
     weights = dict(zip(trainer.reward_func_names, trainer.reward_weights.tolist(), strict=True))
     rows = []
     for key, value in logs.items():

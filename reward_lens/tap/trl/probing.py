@@ -10,19 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reward_lens.probe import language, optimizer, shards, weights
+from reward_lens.probe import language, optimizer, shards, weights, zero
 from reward_lens.probe.prober import AddUp, Piece, Prober
 from reward_lens.probe.scores import Tally
 from reward_lens.probe.sheet import Sheet
 from reward_lens.probe.sketch import sketch_size
 from reward_lens.probe.span import KERNEL_ROWS
 from reward_lens.recorder.schedule import LEAST_RESCUED, Every, plan_probes
-from reward_lens.tap.trl import costs, hearing, settings
+from reward_lens.recorder.session import warn
+from reward_lens.tap.trl import costs, hearing, limits, settings
 from reward_lens.tap.trl.loss import LossParts, Use
 from reward_lens.tap.trl.own_passes import Needs, OwnPasses
 from reward_lens.tap.trl.rollouts import Generation
 from reward_lens.tap.trl.team import Team
-from reward_lens.wording.notes import coded
+from reward_lens.wording.notes import coded, say
 
 
 class Probing:
@@ -33,11 +34,10 @@ class Probing:
 
     def __init__(self, trainer: Any, parameters: weights.Tensors, every: Every, team: Team) -> None:
         self.trainer, self.parameters, self.team = trainer, parameters, team
-        model, args, state = trainer.model, trainer.args, trainer.state
         sampling = settings.sampling(trainer)
-        no_probes = settings.why_no_probes(trainer, sampling) if every else coded("probes_off")
-        self.no_budget = no_probes or optimizer.why_unknown(settings.inner_optimizer(trainer))
-        self.sampler = language.Sampler(model, sampling)
+        no_probes = limits.why_no_probes(trainer, sampling) if every else coded("probes_off")
+        self.no_budget = no_probes or limits.why_no_budget(trainer)
+        self.sampler = language.Sampler(trainer.model, sampling)
         self.facts: dict[str, Any] = {
             "sampling": sampling,
             "truncated_sampling": self.sampler.truncates,
@@ -46,22 +46,29 @@ class Probing:
         }
         self._is_on = not no_probes
         self._is_due = self._is_riding = self._has_begun = self._in_budget = False
+        self._is_pass_open = False
         self._fresh: list[Generation] = []
         self._ids: list[int] = []  # of this rank's fresh rollouts
         self._sheet: Sheet | None = None
         self._passes: OwnPasses | None = None
         self._rides: list[hearing.Ride] = []
         self._losses: list[LossParts] = []
-        if no_probes:
-            return
+        if not no_probes:
+            with zero.shaped(trainer.model.parameters()):
+                self._make_plan(every)
 
+    def _make_plan(self, every: Every) -> None:
+        trainer, parameters, team = self.trainer, self.parameters, self.team
+        model, args, state = trainer.model, trainer.args, trainer.state
         self.loss_sampler = language.Sampler(model, {"temperature": trainer.temperature})
         if settings.has_candidates(trainer):
             self.sampler = self.loss_sampler
         self._alike = self.sampler.only_temperature and (
             self.sampler.temperature == self.loss_sampler.temperature
         )
-        self._can_ride = self._alike and settings.is_audible(trainer)
+        self._can_ride = bool(
+            self._alike and limits.trl_loss(trainer) and settings.is_audible(trainer)
+        )
         autocast = trainer.accelerator.autocast
         self.scorer = language.Scorer(model, parameters, autocast, settings.head_type(trainer))
         self._is_sharded = shards.are_sharded(parameters)
@@ -90,12 +97,18 @@ class Probing:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Around one micro-batch's forward and backward pass."""
+        self._is_pass_open = True
         self.listen(True)
         try:
             yield
         finally:
             self.listen(False)
-        if self._is_riding:
+        self.end_pass()
+
+    def end_pass(self) -> None:
+        """Once a micro-batch's backward pass is over. A second call does nothing."""
+        is_open, self._is_pass_open = self._is_pass_open, False
+        if is_open and self._is_riding:
             rides, self._rides = self._rides, []
             gathers = self._is_sharded and self.scorer.head.is_trained
             lockstep = self.team.ranks.lockstep(True) if gathers else nullcontext()
@@ -147,9 +160,11 @@ class Probing:
         with self.scorer.listener.following(tally) if tally else nullcontext():
             yield
 
-    def add_loss(self, value: Tensor) -> None:
-        if self._rides:
-            with self.team.guard("probe"):
+    def add_loss(self, loss: LossParts, value: Tensor) -> None:
+        with self.team.guard("probe"):
+            if self._is_on and not loss.outputs:
+                raise ValueError("the trainer did not go through TRL's loss")
+            if self._rides:
                 self._rides[-1].follow(value)
 
     def prepare(self) -> Needs | None:
@@ -209,6 +224,16 @@ class Probing:
             self.prober.span = self._sheet = None
             self._is_due = self._is_riding = self._in_budget = False
             self._rides, self._losses = [], []
+
+    def stop(self) -> None:
+        """For good, on every rank together."""
+        if self._is_on:
+            self.listen(False)
+            self.abandon()
+            self._is_on = False
+            if session := self.team.writer:
+                session.note("unprobed")
+                warn(say("unprobed", step=session.step))
 
     def _finish(self, rides: list[hearing.Ride]) -> None:
         if not (self._sheet and rides):  # the other ranks must learn of it, or they would wait

@@ -1,27 +1,17 @@
-"""What a trainer must have to be tapped, and the settings that its record keeps."""
+"""How a trainer is set up, and the settings that its record keeps."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import GenerationConfig
-from trl import GRPOTrainer, RLOOTrainer
 
-from reward_lens.errors import InputError
-from reward_lens.probe import optimizer, shards, weights
+from reward_lens.probe import optimizer, weights, zero
 from reward_lens.probe.passes import is_reentrant
 from reward_lens.record.schema import KL_PENALTY
-from reward_lens.wording.notes import Coded, coded
+from reward_lens.tap.trl import deepspeed
 
-_SEAMS = (
-    "_generate",
-    "_calculate_rewards",
-    "_generate_and_score_completions",
-    "_compute_loss",
-    "_get_per_token_logps_and_entropies",
-    "_save_checkpoint",
-    "_run_epoch",
-)
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _ARGUMENTS = (
     "loss_type",
@@ -42,56 +32,35 @@ _ARGUMENTS = (
 )
 
 
-def require_tappable(trainer: Any) -> None:
-    name = type(trainer).__name__
-    if not isinstance(trainer, GRPOTrainer | RLOOTrainer):
-        raise InputError(
-            f"AuditCallback cannot record {name}: it samples and scores no groups that the audit "
-            "can see. Use TRL's GRPOTrainer or RLOOTrainer, or remove the callback."
-        )
-    if missing := [seam for seam in _SEAMS if not hasattr(trainer, seam)]:
-        raise InputError(
-            f"AuditCallback cannot record this version of {name}: it has no {missing[0]}. "
-            "Install the versions of trl and transformers in constraints.txt."
-        )
-    layouts = (
-        trainer.accelerator.parallelism_config,
-        getattr(trainer.model.config, "distributed_config", None),
-    )
-    if any(
-        (getattr(x, f"{k}_size", 1) or 1) > 1
-        for x in layouts
-        for k in ("tp", "cp", "sp", "pp", "ep")
-    ):
-        raise InputError(
-            "AuditCallback cannot record tensor, context, pipeline or expert parallelism. "
-            "Use DDP or FSDP2, or remove the callback."
-        )
-
-
 def is_rloo(trainer: Any) -> bool:
-    return isinstance(trainer, RLOOTrainer)
+    return hasattr(trainer.args, "normalize_advantages")
 
 
-def why_opaque(trainer: Any) -> Coded | None:
-    """Engines that keep the weights, or step them, where the audit cannot look."""
-    is_fsdp1 = trainer.is_fsdp_enabled and not shards.are_sharded(weights.trainable(trainer.model))
-    if trainer.is_deepspeed_enabled or is_fsdp1:
-        return coded("opaque_engine")
-    return None
+def is_async(trainer: Any) -> bool:
+    """Whether a loop in another process samples and scores, as in AsyncGRPO."""
+    return hasattr(getattr(trainer, "loop_cls", None), "compute_advantages")
+
+
+def kl_coefficient(trainer: Any) -> float:
+    """In the loss. RLOO takes its penalty off the reward."""
+    return 0.0 if is_rloo(trainer) else getattr(trainer, "beta", 0.0)
 
 
 def reward_names(trainer: Any) -> list[str]:
-    """The trainer's names for its reward functions, made distinct."""
-    names: list[str] = []
     penalty = [KL_PENALTY] if is_rloo(trainer) and trainer.beta else []
-    for name in (*trainer.reward_func_names, *penalty):
-        distinct, number = name, 1
-        while distinct in names:
+    return distinct([*trainer.reward_func_names, *penalty])
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """With a number after each name that is repeated."""
+    numbered: list[str] = []
+    for name in names:
+        free, number = name, 1
+        while free in numbered:
             number += 1
-            distinct = f"{name}_{number}"
-        names.append(distinct)
-    return names
+            free = f"{name}_{number}"
+        numbered.append(free)
+    return numbered
 
 
 def sampling(trainer: Any) -> dict[str, Any]:
@@ -99,24 +68,12 @@ def sampling(trainer: Any) -> dict[str, Any]:
     if hasattr(trainer, "generation_config"):
         config, _ = trainer.model._prepare_generation_config(trainer.generation_config)
     else:  # vLLM samples
-        given = {key: getattr(trainer.args, key) for key in _SAMPLING}
-        given |= {k: v for k, v in (trainer.args.generation_kwargs or {}).items() if k in given}
+        given = {key: getattr(trainer.args, key, None) for key in _SAMPLING}
+        more = getattr(trainer.args, "generation_kwargs", None) or {}
+        given |= {key: value for key, value in more.items() if key in given}
         config = GenerationConfig(**given | {"top_k": max(given["top_k"] or 0, 0)}, do_sample=True)
     settings = config.to_diff_dict()
     return {k: v for k, v in settings.items() if k[0] != "_" and k != "transformers_version"}
-
-
-def why_no_probes(trainer: Any, settings: dict[str, Any]) -> Coded | None:
-    if not settings.get("do_sample") or settings.get("num_beams", 1) > 1:
-        return coded("no_sampling")
-    if type(trainer.model).__name__.startswith("Peft") and (
-        trainer.model.active_peft_config.is_prompt_learning
-    ):
-        return coded("prompt_tuning")
-    is_sharded = shards.are_sharded(weights.trainable(trainer.model))
-    if is_sharded and not hasattr(shards.root(trainer.model), "reset_iter_state"):
-        return coded("old_fsdp")
-    return why_opaque(trainer)
 
 
 def has_candidates(trainer: Any) -> bool:
@@ -148,6 +105,8 @@ def is_audible(trainer: Any) -> bool:
         has_entropy_bonus(trainer)
         or weights_tokens(trainer)
         or trainer.args.torch_compile
+        # Listening would reorder ZeRO-3's gathers, so a fault on one rank would leave it astray.
+        or zero.are_cut(trainer.model.parameters())
         or any(is_reentrant(module) or _is_compiled(module) for module in modules)
     )
 
@@ -174,22 +133,33 @@ def has_dropout(model: nn.Module) -> bool:
 
 
 def inner_optimizer(trainer: Any) -> Any:
-    return getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    outer = engine.optimizer if (engine := deepspeed.engine(trainer)) else trainer.optimizer
+    return getattr(outer, "optimizer", outer)
 
 
 def describe(trainer: Any, parameters: weights.Tensors) -> dict[str, Any]:
     """The settings that analyses read. Paths, hosts and times would alter the head."""
-    model = trainer.model
+    model, engine = trainer.model, deepspeed.engine(trainer)
+    types = {deepspeed.stepped_type(engine)} if engine else {p.dtype for p in parameters.values()}
     return {
         "host": "trl",
         **{key: getattr(trainer.args, key) for key in _ARGUMENTS if hasattr(trainer.args, key)},
-        "scale_rewards": getattr(trainer, "scale_rewards", "leave_one_out"),
+        **_advantages(trainer),
         "optimizer": optimizer.describe(inner_optimizer(trainer)),
         "autocast": trainer.accelerator.mixed_precision,
-        "weight_types": sorted({str(p.dtype).removeprefix("torch.") for p in parameters.values()}),
+        "weight_types": sorted(str(kind).removeprefix("torch.") for kind in types),
         "dropout": has_dropout(model),
         "parameters": list(parameters),
     }
+
+
+def _advantages(trainer: Any) -> dict[str, Any]:
+    if is_async(trainer):
+        facts = {"source": "async_grpo", "use_vllm": True}  # its options are not GRPOTrainer's
+        is_trls = trainer.loop_cls.compute_advantages.__module__.startswith("trl.")
+        return facts | ({"scaling": "group_population", "scaling_epsilon": 1e-8} if is_trls else {})
+    scaling = "leave_one_out" if is_rloo(trainer) else None
+    return {"scale_rewards": getattr(trainer, "scale_rewards", scaling)}
 
 
 def _drops(module: nn.Module) -> bool:

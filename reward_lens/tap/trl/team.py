@@ -1,7 +1,7 @@
 """The ranks of a TRL run, which meet at fixed points to pool their values and their faults."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from reward_lens.errors import InputError
@@ -15,8 +15,10 @@ class Team:
     `is_recording` changes only at a meeting, so all ranks stop meeting together.
     """
 
-    def __init__(self, accelerator: Any) -> None:
-        self.ranks = Ranks(accelerator.process_index, accelerator.num_processes)
+    def __init__(self, trainer: Any) -> None:
+        self.ranks = Ranks(trainer.accelerator.process_index, trainer.accelerator.num_processes)
+        # Under tensor parallelism, this many neighbouring ranks sample the very same rollouts.
+        self.copies: int = getattr(trainer, "_tp_size", 1)
         self.session: Session | None = None  # on the first rank
         self.is_recording = True
         self._faults: list[Fault] = []
@@ -46,6 +48,10 @@ class Team:
             if self.session:
                 self.session.report(fault)
 
+    def recording(self) -> AbstractContextManager[None]:
+        """Guards work that the record cannot go on without."""
+        return self.guard("recording", essential=True)
+
     def meet[T](self, value: T) -> tuple[list[T], set[str]]:
         """Each rank's value, and the parts that have failed on any since the last meeting."""
         own, self._faults = self._faults, []
@@ -56,6 +62,10 @@ class Team:
             for fault in faults:
                 self.session.report(fault)
         return [value for value, _ in shared], {fault.part for fault in faults}
+
+    def distinct[T](self, values: Sequence[T]) -> Sequence[T]:
+        """Of each rank's value, those of the ranks whose rollouts are no copies."""
+        return values[:: self.copies]
 
     @property
     def writer(self) -> Session | None:

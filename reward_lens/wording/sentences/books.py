@@ -49,6 +49,7 @@ OF_THE_BOOKS = {
     "blind_batches": "Batch means are too noisy to show a hidden force as large as the rewards' "
     "own. The check needs probes. {reason}",
     "no_prediction": "The record has no updates, so nothing is predicted.",
+    "unweighted": "How this trainer's loss weights rollouts is not known, so nothing is predicted.",
     "rarely_varies": "It varies in too few groups to test. Train for longer.",
     "few_spans": "Only {count} span(s) were probed and the test needs {fewest}. Train for longer, "
     "or set probe_every=1.",

@@ -6,7 +6,19 @@ WHY_NOT_PROBED = {
     "Sample instead.",
     "prompt_tuning": "Prompt tuning cannot be probed. Use LoRA or full fine-tuning.",
     "old_fsdp": "This torch's FSDP2 cannot recover from a failed probe. Upgrade torch.",
-    "opaque_engine": "DeepSpeed and FSDP1 runs are neither probed nor digested. Use DDP or FSDP2.",
+    "opaque_engine": "FSDP1 runs are neither probed nor digested. Use DDP, FSDP2 or DeepSpeed.",
+    "split_model": "Under tensor, context, pipeline or expert parallelism no rank sees a whole "
+    "pass. Use DDP, FSDP2 or DeepSpeed's ZeRO.",
+    "hidden_weights": "ZeRO-3's weights cannot be read when they are on NVMe, quantised by "
+    "ZeRO++, or repeated in groups of ranks.",
+    "asynchronous": "AsyncGRPO samples with older weights, so no batch is fresh enough to probe.",
+    "copied_trainer": "Unsloth, like any trainer that is not built on TRL's, may run the model in "
+    "ways that probes cannot follow.",
+    "images": "Prompts with images cannot be probed.",
+    "unprobed": "Probes stopped at step {step}, where a batch had images, or an advantage for each "
+    "token.",
+    "own_loss": "The trainer has a loss of its own, which cannot be split into known parts.",
+    "deepspeed_step": "DeepSpeed's step cannot be rebuilt. Use DDP or FSDP2.",
     "thinned": "To keep the audit cheap, {count} of this run's {spans} batches "
     "are probed. Set probe_every=1 to probe them all.",
     "unknown_optimizer": (
