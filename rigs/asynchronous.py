@@ -8,6 +8,7 @@ import random
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 from datasets import Dataset
 from torch.nn import functional
@@ -20,6 +21,15 @@ from rigs import oracle, trainers
 GROUP = 4
 
 
+def turn(prompt_ids, ids):
+    """With every token as likely as any other."""
+    every = np.tile(np.arange(len(oracle.WORDS)), (len(ids), 1))
+    logs = np.full(every.shape, -math.log(len(oracle.WORDS)), np.float32)
+    return trl.TurnRecord(
+        prompt_ids, ids, logs[:, 0].tolist(), output_sampler_ids=every, output_sampler_logprobs=logs
+    )
+
+
 class Loop(trl.AsyncRolloutLoop):
     """Asks no server. It draws tokens evenly, so the weights do not depend on any timing."""
 
@@ -30,7 +40,7 @@ class Loop(trl.AsyncRolloutLoop):
         await asyncio.sleep(0)
         ids = self.rng.choices(range(len(oracle.WORDS)), k=oracle.LENGTH)
         ids = ids[: ids.index(0) + 1] if 0 in ids else ids
-        return trl.TurnRecord(prompt_ids, ids, [-math.log(len(oracle.WORDS))] * len(ids))
+        return turn(prompt_ids, ids)
 
     async def _init_kv_cap(self, **_):
         pass
@@ -70,6 +80,7 @@ def standing_in():
         trl,
         AsyncVLLMClient=mock.Mock(),
         WeightTransferClient=mock.Mock(),
+        get_peak_flops_per_device=lambda *_: None,
         _flash_attn=lambda _: SimpleNamespace(flash_attn_varlen_func=_attention),
     )
 

@@ -6,6 +6,7 @@ from functools import partial
 from unittest import mock
 
 import torch
+from transformers import AutoModelForCausalLM
 from trl.trainer import grpo_trainer
 
 
@@ -15,12 +16,14 @@ class Sampler:
     def __init__(
         self, skew, model, temperature, top_k, max_completion_length, return_sampling_mask, **_
     ):
-        self.model, self.twin = model, type(model)(copy.deepcopy(model.config)).eval()
+        self.model, self.twin = model, AutoModelForCausalLM.from_config(copy.deepcopy(model.config))
+        self.twin.eval()
         self.skew, self.temperature, self.top_k = skew, temperature, top_k
         self.length, self.return_sampling_mask = max_completion_length, return_sampling_mask
 
     def sync_weights(self):
-        self.twin.load_state_dict(self.model.state_dict())
+        state = self.model.state_dict().items()
+        self.twin.load_state_dict({n: getattr(t, "full_tensor", t.detach)() for n, t in state})
 
     def sleep(self):
         pass

@@ -60,7 +60,10 @@ def copy_of_grpo():
 
 
 def with_images(is_streamed=False):
-    """Settings for `oracle.trainer`: a Llava, and a picture with each prompt."""
+    """Settings for `oracle.trainer`: a Llava, and a picture with each prompt.
+
+    A stream that is mapped does not know its columns.
+    """
     tokenizer = oracle.tokenizer([*oracle.WORDS, "<image>"])
     pixels = CLIPImageProcessorPil(size={"shortest_edge": 4}, crop_size=4)
     processor = LlavaProcessor(
@@ -79,7 +82,7 @@ def with_images(is_streamed=False):
     dataset = Dataset.from_list(rows * 20)
     return {
         "model": LlavaForConditionalGeneration(config),
-        "dataset": dataset.to_iterable_dataset() if is_streamed else dataset,
+        "dataset": dataset.to_iterable_dataset().map(dict) if is_streamed else dataset,
         "extra": {"processing_class": processor},
         "generation_kwargs": {"suppress_tokens": [5]},
     }

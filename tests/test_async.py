@@ -116,9 +116,7 @@ def scored(tmp_path, turns, **data):
     loop = scorer.reporting_loop(
         asynchronous.Loop, **worker._loop_kwargs, **shared, rollout_buffer=queue.Queue()
     )
-    chats = [
-        [trl.TurnRecord(*turn, [0.0] * len(turn[1])) for turn in c] for c in (turns, [([1], [0])])
-    ]
+    chats = [[asynchronous.turn(*turn) for turn in c] for c in (turns, [([1], [0])])]
     rollouts = [
         trl.Rollout([], [i for t in chat for i in t.output_ids], chat, 0, 0) for chat in chats
     ]

@@ -9,7 +9,7 @@ import torch
 
 from reward_lens import measure, open_record
 from reward_lens.probe import weights
-from rigs import oracle
+from rigs import models, oracle
 from tests import two_ranks
 
 
@@ -17,6 +17,7 @@ from tests import two_ranks
 def run(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     oracle.llama().save_pretrained(folder / "model")
+    models.tiny("qwen3_moe", num_hidden_layers=1).save_pretrained(folder / "mixture")
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     options = ["--local-addr=127.0.0.1", "-m", "tests.two_ranks", folder, request.param]
     subprocess.run([*launch, *options], check=True, timeout=900)
@@ -80,6 +81,28 @@ def test_a_loss_with_more_terms_is_unchanged_and_closes(run):
     budget = measure.reconcile(open_record(folder / "terms"), oracle.FEATURES)["a"]
     assert weights.digest(plain) == weights.digest(audited) and budget.verdict == "closed"
     assert budget.terms["u_KL"].u > 0 and budget.terms["u_clip"].u > 0
+
+
+def test_a_mixture_of_experts_that_vllm_samples_is_unchanged_and_closes(run):
+    folder, _ = run
+    plain, audited = (torch.load(folder / f"{name}.pt") for name in ("plain-experts", "experts"))
+    assert weights.digest(plain[-1]) == weights.digest(audited[-1]) != weights.digest(plain[0])
+    record = open_record(folder / "experts")
+    assert not record.events("fault") and not record.updates["sampler_weights"].null_count
+    assert measure.reconcile(record).verdict == "closed"
+
+
+@pytest.mark.parametrize("run", ["fsdp"], indirect=True)
+def test_tensor_parallel_ranks_share_their_rollouts_and_each_is_recorded_once(run):
+    folder, _ = run
+    plain, audited = (torch.load(folder / f"{name}.pt") for name in ("plain-tensor", "tensor"))
+    assert weights.digest(plain[-1]) == weights.digest(audited[-1]) != weights.digest(plain[0])
+    record = open_record(folder / "tensor")
+    assert not record.events("fault") and record.rollouts["id"].to_pylist() == [*range(4 * 16)]
+    assert list(measure.selection(record).shares) == ["likes_a", "dislikes_bb"]
+    first, tokens = record.updates.to_pylist()[0], sum(record.rollouts["tokens"][:16].to_pylist())
+    assert sorted(first["rollout_ids"]) == [*range(16)] and first["grad_norm"] > 0
+    assert first["loss_weights"] == pytest.approx([1 / tokens] * 16)
 
 
 def test_a_hidden_loss_term_is_caught(run):

@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from accelerate import ParallelismConfig
 from torch import distributed
 from transformers import AutoModelForCausalLM, TrainerCallback
 from transformers.distributed import DistributedConfig
@@ -21,16 +22,22 @@ from reward_lens.recorder import schedule
 from reward_lens.recorder.language import examiner
 from reward_lens.tap.trl import hearing
 from reward_lens.tap.trl.rollouts import RolloutRows
-from rigs import oracle
+from rigs import oracle, sampler
 
 # Three groups of eight on two ranks, so the middle group straddles them.
 SETTINGS = {"per_device_train_batch_size": 12, "max_steps": 16, "learning_rate": 1e-5}
 MORE = {
     "ddp": {"gradient_accumulation_steps": 2, "num_iterations": 2},
     "fsdp": {"save_only_model": True, "activation_checkpointing": True},
+    "tensor": {"per_device_train_batch_size": 16, "save_only_model": True, "max_steps": 4},
 }
+LAYOUTS = {"fsdp": {"fsdp_size": 2}, "tensor": {"tp_size": 2}}
 TERMS = {"beta": 0.1, "top_entropy_quantile": 0.5, "max_steps": 8}
-OWN = {"hidden": {"kind": oracle.HiddenLoss, "max_steps": 8}, "terms": TERMS, "plain-terms": TERMS}
+OWN = {
+    "hidden": {"kind": oracle.HiddenLoss, "max_steps": 8},
+    "terms": TERMS,
+    "experts": {"use_vllm": True, "max_steps": 4},
+}
 
 
 def in_probe(module, *_):
@@ -82,15 +89,19 @@ def take_turns():
 
 
 def train(folder, engine, case):
-    options = {"distributed_config": DistributedConfig(fsdp_size=2)} if engine == "fsdp" else {}
-    model = AutoModelForCausalLM.from_pretrained(folder / "model", **options)
+    options = (
+        {"distributed_config": DistributedConfig(**LAYOUTS[engine])} if engine in LAYOUTS else {}
+    )
+    name = "mixture" if case.endswith("experts") else "model"
+    model = AutoModelForCausalLM.from_pretrained(folder / name, **options)
     features = {"raises": lambda r: 1 / len(r.text)} if case == "layer" else None
     audit = [] if case.startswith("plain") else [AuditCallback(folder / case, features)]
     whole = WholeWeights()
     settings = SETTINGS | MORE[engine] | {"save_strategy": "steps", "save_steps": 10}
-    settings |= OWN.get(case, {})
-    trainer = oracle.trainer(folder / f"{case}-out", [*audit, whole], model=model, **settings)
-    assert shards.are_sharded(weights.trainable(trainer.model)) == (engine == "fsdp")
+    settings |= OWN.get(case.removeprefix("plain-"), {})
+    with sampler.standing_in():
+        trainer = oracle.trainer(folder / f"{case}-out", [*audit, whole], model=model, **settings)
+    assert shards.are_sharded(weights.trainable(trainer.model)) == (engine in LAYOUTS)
     trainer.train()
     if distributed.get_rank() == 0:
         torch.save(whole.history, folder / f"{case}.pt")
@@ -104,7 +115,7 @@ if __name__ == "__main__":
     gc.freeze()
     schedule.FEWEST_PROBES = 5
     examiner.MOST_FINDINGS = 0  # to save time
-    for case in ("plain", "clean", *OWN):
+    for case in ("plain", "clean", "plain-terms", "plain-experts", *OWN):
         train(folder, engine, case)
     for case, fault in FAULTS.items():
         with failing(*fault):
@@ -113,3 +124,8 @@ if __name__ == "__main__":
         train(folder, engine, "clean")
     except InputError as error:
         (folder / f"refused-{distributed.get_rank()}.json").write_text(json.dumps(str(error)))
+    if engine == "fsdp":
+        # Accelerate allows tensor parallelism only on accelerators, though it runs on any device.
+        with mock.patch.object(ParallelismConfig, "_validate_accelerator"):
+            for case in ("plain-tensor", "tensor"):
+                train(folder, "tensor", case)
