@@ -35,9 +35,13 @@ SETTINGS = {
     "save_steps": 5,
 }
 # As large models are trained: 16 bits, DeepSpeed's own schedule, and a loss with more terms.
-USUAL = {"bf16": True, "activation_checkpointing": True, "beta": 0.1, "max_steps": 3}
-USUAL |= {
+USUAL = {
+    "bf16": True,
+    "activation_checkpointing": True,
+    "beta": 0.1,
+    "max_steps": 4,
     "warmup_steps": 4,
+    "learning_rate": 1e-3,
     "per_device_train_batch_size": 6,
     "gradient_accumulation_steps": 2,
     "save_strategy": "no",
