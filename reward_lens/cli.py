@@ -2,7 +2,11 @@
 
 import json
 import runpy
+import signal
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +15,8 @@ import typer
 
 import reward_lens
 from reward_lens.errors import InputError, VerificationError
+
+POLL_SECONDS = 0.25
 
 app = typer.Typer(
     help="Measure what a reward taught. Exit status: 0 fine, 1 a check failed, 2 bad input.",
@@ -29,6 +35,18 @@ FeatureFile = Annotated[
 ]
 Branch = Annotated[
     int | None, typer.Option(metavar="N", help="Analyse a branch that a resume abandoned.")
+]
+Source = Annotated[Path, typer.Argument(help="A file, or a folder of them.")]
+SourceFormat = Annotated[
+    str, typer.Option(help="trl, verl, verifiers, traces, nemo-rl, ms-swift, atropos or table.")
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="ROLE=NAME",
+        help="Repeatable. Roles: text, prompt, group, step, total, reward, advantage, tokens, "
+        "truncated. NAME may be a dotted path, or nothing if no column has that role.",
+    ),
 ]
 EnvOption = Annotated[
     str | None,
@@ -100,31 +118,52 @@ def report(
 
 @app.command("import")
 def import_(
-    source: Annotated[Path, typer.Argument(help="A file, or a folder of them.")],
+    source: Source,
     path: Annotated[Path, typer.Argument(help="A new folder for the record.")],
-    format: Annotated[str, typer.Option(help="trl, verl, verifiers or table.")] = "auto",
-    column: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="ROLE=NAME",
-            help="Repeatable. Roles: text, prompt, group, step, total, reward, advantage, tokens, "
-            "truncated.",
-        ),
-    ] = None,
+    format: SourceFormat = "auto",
+    column: Columns = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a record from a past run's files."""
+    _show_notes(reward_lens.import_run(source, path, format, _roles(column)), as_json)
+
+
+@app.command()
+def watch(
+    source: Source,
+    path: Annotated[
+        Path | None, typer.Argument(help="The record's folder. By default _watch, in SOURCE.")
+    ] = None,
+    format: SourceFormat = "auto",
+    column: Columns = None,
+    idle: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="Stop once no file has changed for so long."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Follow the files of a run in progress: record its steps, and warn. Ctrl-C stops it."""
+    from reward_lens.importers.follow import default_path, following
     from reward_lens.result import bullets
 
-    columns: dict[str, list[str]] = {}
-    for pair in column or ():
-        role, _, name = pair.partition("=")
-        if not name:
-            raise InputError(f"--column takes ROLE=NAME, such as text=answer, not {pair!r}.")
-        columns.setdefault(role, []).append(name)
-    record = reward_lens.import_run(source, path, format, columns)
-    facts = {"path": str(record.path), "head": record.head, "notes": record.notes}
-    print(json.dumps(facts) if as_json else bullets([*record.notes, f"Head: {record.head}"]))
+    def warn(alert: Any) -> None:
+        facts = {name: getattr(alert, name) for name in ("kind", "step", "headline", "message")}
+        told = bullets([f"Step {alert.step}: {alert.message}"], "")
+        print(json.dumps(facts) if as_json else told, flush=True)
+
+    source = source.expanduser()
+    path = (path or default_path(source)).expanduser()
+    with following(source, path, warn, format, _roles(column)) as follower, _stopping() as asked:
+        awaited = "" if source.exists() else ", which does not exist yet"
+        _tell(f"Watching {source}{awaited}. The record is {path}.")
+        follower.poll()
+        while not asked and (idle is None or follower.quiet < idle):
+            time.sleep(POLL_SECONDS)
+            follower.poll()
+        follower.finish()
+    if not follower.steps:
+        raise InputError(f"No whole step appeared in {source}, so nothing was recorded.")
+    _show_notes(reward_lens.open_record(path), as_json)
 
 
 @app.command()
@@ -200,6 +239,36 @@ def _require(module: str, extra: str) -> None:
         raise InputError(f'This needs {module}. In the checkout, run: pip install ".[{extra}]"')
 
 
+def _roles(pairs: list[str] | None) -> dict[str, list[str]]:
+    columns: dict[str, list[str]] = {}
+    for pair in pairs or ():
+        role, equals, name = pair.partition("=")
+        if not equals:
+            raise InputError(f"--column takes ROLE=NAME, such as text=answer, not {pair!r}.")
+        columns.setdefault(role, []).append(name)
+    return columns
+
+
+@contextmanager
+def _stopping() -> Iterator[list[int]]:
+    """Collects a first Ctrl-C or SIGTERM, so that the work can end between steps."""
+    asked: list[int] = []
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def note(number: int, _: object) -> None:
+        asked.append(number)
+        restore()
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield asked
+    finally:
+        restore()
+
+
 def _load_features(file: Path | None) -> Any:
     example = 'features = {"hedges": lambda r: r.text.count("perhaps")}'
     return file and _defined_in(file, "features", example)
@@ -224,6 +293,13 @@ def _defined_in(file: Path, name: str, example: str) -> Any:
 
 def _show(result: Any, as_json: bool) -> None:
     print(json.dumps(result.to_dict(), allow_nan=False) if as_json else result)
+
+
+def _show_notes(record: Any, as_json: bool) -> None:
+    from reward_lens.result import bullets
+
+    facts = {"path": str(record.path), "head": record.head, "notes": record.notes}
+    print(json.dumps(facts) if as_json else bullets([*record.notes, f"Head: {record.head}"]))
 
 
 def _tell(message: object) -> None:

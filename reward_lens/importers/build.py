@@ -1,20 +1,18 @@
-"""Write imported rollouts as a record that says what was inferred and what it cannot support."""
+"""Lay imported rollouts out by step and group, and write them with what was inferred."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 
 from reward_lens.errors import InputError
-from reward_lens.importers import cells
+from reward_lens.importers.imported import Imported
 from reward_lens.importers.inference import MATCH, MODES
-from reward_lens.importers.table import Row, Table
+from reward_lens.importers.words import Words
 from reward_lens.progress import progress
 from reward_lens.record.schema import FEATURE, REWARD, WEIGHT
-from reward_lens.recorder.language.messages import word_columns
 from reward_lens.recorder.language.recorder import LanguageRecorder
 from reward_lens.recorder.session import Session
 from reward_lens.stats.advantage import GRPO, Scaling, advantage_parts
@@ -24,57 +22,98 @@ from reward_lens.wording.notes import Coded, coded
 BYTES_AN_ENTRY = 4 * 2**20
 
 
-@dataclass(kw_only=True)
-class Imported:
-    """Rollouts as a reader understood them. Arrays follow `rows`, in the file's order."""
+class Layout:
+    """The rollouts in the record's order. A batch is all those of one step.
 
-    format: str
-    rows: Table
-    text: str  # the names of two columns
-    prompt: str | None
-    groups: Sequence[Hashable]  # distinct within a step
-    steps: np.ndarray | None = None
-    rewards: dict[str, np.ndarray] = field(default_factory=dict)
-    weights: dict[str, float] = field(default_factory=dict)  # only those that are known
-    advantage: np.ndarray | None = None
-    features: dict[str, np.ndarray] = field(default_factory=dict)
-    lengths: dict[str, np.ndarray] = field(default_factory=dict)  # "tokens" and "truncated"
-    scaling: Scaling = GRPO
-    inferred: list[Coded] = field(default_factory=list)
+    Attributes:
+        steps: Each batch's.
+        config: For the record's `start` entry.
+    """
 
+    def __init__(self, source: Imported, format: str) -> None:
+        steps = np.zeros(len(source.rows), np.int64) if source.steps is None else source.steps
+        self.source, self.format = source, format
+        self._order, group = together(source.groups, steps)
+        self.groups, self.batches = Groups(group), Groups(steps[self._order])
+        self.steps: list[int] = steps[self._order[self.batches.starts]].tolist()
+        self._numbers = _numbers(source, self._order, self.groups, self.batches, format == "table")
+        scaling = source.scaling.by if source.scaling else None
+        self.config = {"host": "import", "source": format, "scaling": scaling}
+        self._words = Words(source)
 
-def write_record(source: Imported, path: Path) -> None:
-    steps = np.zeros(len(source.rows), np.int64) if source.steps is None else source.steps
-    order, group = together(source.groups, steps)
-    groups, batches = Groups(group), Groups(steps[order])
-    if groups.sizes.max() < 2:
-        raise InputError(
-            "The file has no groups: no two rows of one step share a prompt or group id, and "
-            "selection compares completions of one prompt. Name the column that they share, as in "
-            "--column group=question_id."
-        )
-    numbers = _numbers(source, order, groups, batches)
-    config = {"host": "import", "source": source.format, "scaling": source.scaling.by}
-    notes = list(_notes(source, groups, len(batches)))
-    session = Session(path, {}, 0, {"config": {**config, "notes": notes}}, allows_gaps=False)
-    recorder = LanguageRecorder.within(session, None)
-    try:
-        for part in progress(_entries(source.rows.sizes[order], groups, batches), "Writing"):
-            rows = [source.rows[row] for row in order[part].tolist()]
-            columns = _words(source, rows, group[part]) | {n: v[part] for n, v in numbers.items()}
-            session.step = int(steps[order[part.start]])
-            is_last = part.stop == batches.bounds[batches.index[part.start] + 1]
+    def require_groups(self) -> None:
+        if self.groups.sizes.max() < 2:
+            raise InputError(
+                "The file has no groups: no two rows of one step share a prompt or group id, and "
+                "selection compares completions of one prompt. Name the column that they share, "
+                "as in --column group=question_id."
+            )
+
+    def notes(self, rollouts: int, groups: int, steps: int) -> list[Coded]:
+        """For a record of this size."""
+        lone = int(np.sum(self.groups.sizes == 1))
+        return [
+            coded("imported", format=self.format, rollouts=rollouts, groups=groups, steps=steps),
+            *self.source.inferred,
+            *([coded("lone_groups", count=lone)] if lone else []),
+            coded("no_updates_imported"),
+            *([coded("one_step_imported")] if steps == 1 else []),
+        ]
+
+    def summary(self, batch: int) -> dict[str, Any]:
+        """Its sizes, the checksum of its first row, and a digest of all that would be written."""
+        part = self.batches.rows(batch)
+        checksums, groups = self.source.rows.checksums[self._order[part]], self.groups.index[part]
+        columns = {"rows": checksums, "groups": groups - groups[0]}
+        columns |= {name: np.ma.filled(v[part] + 0.0, np.nan) for name, v in self._numbers.items()}
+        digest = blake3(repr((self.config, list(columns))).encode())
+        for values in columns.values():
+            digest.update(values.tobytes())
+        return {
+            "rollouts": len(checksums),
+            "groups": int(groups[-1] - groups[0]) + 1,
+            "first": int(checksums[0]),
+            "digest": digest.hexdigest(16),
+        }
+
+    def write(self, batch: int, recorder: LanguageRecorder) -> None:
+        recorder.session.step, self._words.has_cut_turns = self.steps[batch], False
+        parts = self._entries(self.batches.rows(batch))
+        for part in parts:
+            rows = [self.source.rows[row] for row in self._order[part].tolist()]
+            groups = self.groups.index[part]
+            columns = self._words.columns(rows, groups.tolist())
+            columns |= {name: values[part] for name, values in self._numbers.items()}
             try:
-                recorder.append(columns, group[part] - group[part.start], is_whole_batch=is_last)
+                recorder.append(columns, groups - groups[0], is_whole_batch=part == parts[-1])
             except InputError as error:
                 raise InputError(f"In the rows from {rows[0].place} on: {error}") from None
+        if self._words.has_cut_turns:
+            recorder.session.note("other_turns")
+
+    def _entries(self, batch: slice) -> list[slice]:
+        """Runs of whole groups."""
+        groups = Groups(self.groups.index[batch])
+        sizes = groups.sum(self.source.rows.sizes[self._order[batch]])
+        bounds = batch.start + groups.bounds[Groups(np.cumsum(sizes) // BYTES_AN_ENTRY).bounds]
+        return [slice(start, stop) for start, stop in pairwise(bounds.tolist())]
+
+
+def write_record(layout: Layout, path: Path) -> None:
+    layout.require_groups()
+    notes = layout.notes(len(layout.source.rows), len(layout.groups), len(layout.steps))
+    session = Session(path, {}, 0, {"config": layout.config | {"notes": notes}}, allows_gaps=False)
+    try:
+        recorder = LanguageRecorder.within(session, None)
+        for batch in progress(range(len(layout.steps)), "Writing steps"):
+            layout.write(batch, recorder)
         session.note("end")
     finally:
         session.close()
 
 
 def _numbers(
-    source: Imported, order: np.ndarray, groups: Groups, batches: Groups
+    source: Imported, order: np.ndarray, groups: Groups, batches: Groups, tests_scaling: bool
 ) -> dict[str, Any]:
     """The table's numeric columns. It also settles the source's scaling and weights."""
     scores = {name: values[order] for name, values in source.rewards.items()}
@@ -90,7 +129,7 @@ def _numbers(
         source.inferred.append(coded("advantages_computed"))
     else:
         advantage = np.nan_to_num(source.advantage[order])
-        if source.format == "table" and scores:
+        if tests_scaling and scores:
             fits = (mode for mode in MODES if np.abs(recomputed(mode) - advantage).max() < MATCH)
             if mode := next(fits, None):
                 source.scaling = mode
@@ -107,47 +146,3 @@ def _numbers(
     if (flags := numbers.get("truncated")) is not None:
         numbers["truncated"] = np.ma.array(flags != 0, mask=np.isnan(flags))
     return numbers
-
-
-def _entries(sizes: np.ndarray, groups: Groups, batches: Groups) -> list[slice]:
-    """Runs of whole groups of one step."""
-    filled = Groups(np.cumsum(groups.sum(sizes)) // BYTES_AN_ENTRY)
-    bounds = np.union1d(groups.bounds[filled.bounds], batches.bounds)
-    return [slice(start, stop) for start, stop in pairwise(bounds.tolist())]
-
-
-def _words(source: Imported, rows: list[Row], groups: np.ndarray) -> dict[str, Any]:
-    completions = [_completion(row, source.text) for row in rows]
-    if source.prompt is None:
-        prompts: list[Any] = [f"(group {group})" for group in groups]
-    else:
-        asked = (row.cells.get(source.prompt) for row in rows)
-        prompts = [cells.messages(cell) or _plain(cell) for cell in asked]
-    taken = {source.text, source.prompt, "step", "advantage", *source.rewards, *source.features}
-    data = [{name: cell for name, cell in row.cells.items() if name not in taken} for row in rows]
-    return word_columns(prompts, completions, data)
-
-
-def _completion(row: Row, column: str) -> Any:
-    if column not in row.cells:
-        raise InputError(f"{row.place} has no {column!r}. Add it, or delete the row.")
-    if (chat := cells.messages(cell := row.cells[column])) is not None:
-        return chat
-    if isinstance(cell, list | dict | bytes):
-        raise InputError(f"{row.place}: {column!r} holds neither text nor chat messages.")
-    return _plain(cell)
-
-
-def _plain(cell: Any) -> str:
-    return "" if cell is None else str(cell)
-
-
-def _notes(source: Imported, groups: Groups, steps: int) -> Iterator[Coded]:
-    sizes = {"rollouts": len(source.rows), "groups": len(groups), "steps": steps}
-    yield coded("imported", format=source.format, **sizes)
-    yield from source.inferred
-    if lone := int(np.sum(groups.sizes == 1)):
-        yield coded("lone_groups", count=lone)
-    yield coded("no_updates_imported")
-    if steps == 1:
-        yield coded("one_step_imported")

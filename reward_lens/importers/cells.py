@@ -1,11 +1,13 @@
 """Turn a column's cells into numbers or text, or say which cell cannot be read and why."""
 
-import json
 import math
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Decimal
+from itertools import islice
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -13,7 +15,6 @@ from reward_lens.errors import InputError
 from reward_lens.importers.table import Row, Table, are_numbers
 from reward_lens.record.credentials import REDACTED, names_a_credential
 from reward_lens.record.redaction import redact
-from reward_lens.recorder.language.messages import is_chat
 
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
     ("", "na", "n/a", "#n/a", "nan", "none", "null"), math.nan
@@ -42,6 +43,28 @@ def numbers(rows: Table, name: str) -> np.ndarray:
             "Write numbers like 1234.5, and leave a missing one empty."
         )
     return np.array(values)
+
+
+def is_numeric(cells: list[Any]) -> bool:
+    """Whether most of the cells that are filled spell a number, so that any other is a slip."""
+    if are_numbers(cells):
+        return True
+    filled = (cell for cell in cells if cell is not None and str(cell).strip())
+    spelled = [_number(cell, True) is not None for cell in islice(filled, 1000)]
+    return 2 * sum(spelled) >= len(spelled)
+
+
+def numeric(rows: Table, names: Iterable[str], like: str) -> dict[str, np.ndarray]:
+    """Those of the columns that hold numbers, which may be text if those of `like` are."""
+    is_text = all(isinstance(cell, str | None) for cell in rows.columns[like])
+
+    def holds_numbers(cells: list[Any]) -> bool:
+        if are_numbers(cells):
+            return True
+        has_some = is_text or any(isinstance(cell, int | float) for cell in cells)
+        return has_some and all(_number(cell, False) is not None for cell in cells)
+
+    return {name: numbers(rows, name) for name in names if holds_numbers(rows.columns[name])}
 
 
 def _shown(row: Row, name: str) -> str:
@@ -73,7 +96,8 @@ def whole_numbers(rows: Table, name: str) -> np.ndarray:
 def labels(rows: Table, name: str) -> list[str]:
     """Cells that say which rows belong together, so none may be empty."""
     cells = rows.columns[name]
-    found = ["" if cell is None else str(cell).strip() for cell in cells]
+    spelled = {cell: _label(cell) for cell in set(cells)}
+    found = [spelled[cell] for cell in cells]
     if "" in found:
         raise InputError(
             f"{rows[found.index('')].place}: {name!r} is empty, so the row has no group. "
@@ -82,10 +106,15 @@ def labels(rows: Table, name: str) -> list[str]:
     return found
 
 
-def messages(cell: Any) -> list[dict[str, Any]] | None:
-    """The chat messages in a cell, held as a list or as JSON text. None for plain text."""
-    if isinstance(cell, str) and cell.startswith("[") and '"role"' in cell:
-        with suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
-    cell = [cell] if isinstance(cell, dict) else cell
-    return cell if is_chat(cell) else None
+def _label(cell: Any) -> str:
+    if isinstance(cell, float):
+        cell = None if math.isnan(cell) else int(cell) if cell.is_integer() else cell
+    return "" if cell is None else normalize("NFC", str(cell)).strip()
+
+
+def listed_numbers(row: Row, name: str) -> np.ndarray:
+    """A cell with a number for each token."""
+    with suppress(ValueError, TypeError, OverflowError):
+        if (values := np.array(row.cells.get(name), np.float64)).ndim == 1:
+            return values
+    raise InputError(f"{row.place}: {name!r} must be a list of numbers.")

@@ -3,9 +3,12 @@
 import copy
 import pickle
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import batched, chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import batched, chain, compress
+from os import SEEK_END
 from typing import IO, Any, NamedTuple
+from unicodedata import normalize
+from zlib import crc32
 
 import numpy as np
 
@@ -25,25 +28,30 @@ class Table:
     """Each column is a list with a cell for each row. A long cell stands there as its hash.
 
     Args:
-        new_spool: Gives an unnamed file of our own, for the whole rows.
+        spool: An unnamed file of our own, to which the whole rows are added.
+
+    Attributes:
+        sizes, checksums: Of each whole row.
     """
 
-    def __init__(self, rows: Iterable[Row], new_spool: Callable[[], IO[bytes]]) -> None:
-        self.new_spool, self._spool = new_spool, new_spool()
+    def __init__(self, rows: Iterable[Row], spool: IO[bytes]) -> None:
+        self._spool = spool
         self.columns: dict[str, list[Any]] = {}
-        bounds = array("q", [0])
+        bounds, checksums = array("q", [spool.seek(0, SEEK_END)]), array("q")
         for chunk in batched(rows, ROWS_AT_ONCE, strict=False):
-            before = len(bounds) - 1
-            if before + len(chunk) > MOST_ROWS:
-                raise InputError(f"There are over {MOST_ROWS:,} rows. Import them in parts.")
+            before = len(checksums)
+            _require_within_limit(before + len(chunk))
             for row in chunk:
-                bounds.append(bounds[-1] + self._spool.write(pickle.dumps(tuple(row))))
+                stored = pickle.dumps(tuple(row))
+                checksums.append(crc32(stored))
+                bounds.append(bounds[-1] + spool.write(stored))
             for name in dict.fromkeys(chain.from_iterable(row.cells for row in chunk)):
                 if name not in self.columns:
                     self.columns[name] = [None] * before
             for name, column in self.columns.items():
                 column += _brief([row.cells.get(name) for row in chunk])
-        self._starts, self.sizes = np.array(bounds[:-1]), np.diff(bounds)
+        self._starts, self.sizes = np.array(bounds[:-1], np.int64), np.diff(bounds)
+        self.checksums = np.array(checksums, np.uint32)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -55,11 +63,36 @@ class Table:
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))
 
-    def take(self, rows: Sequence[int]) -> Table:
-        other = copy.copy(self)
-        other.columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
+    def take(self, rows: np.ndarray) -> Table:
+        """The rows where a mask is true."""
+        if rows.all():
+            return self
+        other, flags = copy.copy(self), rows.tolist()
+        other.columns = {name: list(compress(cells, flags)) for name, cells in self.columns.items()}
         other._starts, other.sizes = self._starts[rows], self.sizes[rows]
+        other.checksums = self.checksums[rows]
         return other
+
+    def without(self, part: Table) -> Table:
+        return self.take(~np.isin(self._starts, part._starts))
+
+    @staticmethod
+    def joined(tables: Sequence[Table]) -> Table:
+        """Tables that share a spool, end to end."""
+        _require_within_limit(sum(map(len, tables)))
+        whole = copy.copy(tables[0])
+        whole.columns = {
+            name: list(chain.from_iterable(t.columns.get(name) or [None] * len(t) for t in tables))
+            for name in dict.fromkeys(chain.from_iterable(table.columns for table in tables))
+        }
+        for name in ("_starts", "sizes", "checksums"):
+            setattr(whole, name, np.concatenate([getattr(table, name) for table in tables]))
+        return whole
+
+
+def _require_within_limit(rows: int) -> None:
+    if rows > MOST_ROWS:
+        raise InputError(f"There are over {MOST_ROWS:,} rows. Import them in parts.")
 
 
 def are_numbers(cells: list[Any]) -> bool:
@@ -81,4 +114,5 @@ def _hashed(cell: Any) -> Any:
             return cell
     elif not isinstance(cell, list | dict | bytes):
         return cell
-    return hash(cell if isinstance(cell, str) else repr(cell)).to_bytes(8, signed=True)
+    text = cell if isinstance(cell, str) else repr(cell)
+    return hash(normalize("NFC", text)).to_bytes(8, signed=True)

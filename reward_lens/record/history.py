@@ -32,15 +32,17 @@ def notes(cores: Sequence[Core], updates: pa.Table) -> Iterator[str]:
     starts = [core for core in cores if core["kind"] == "start"]
     lost = gaps(cores)
     yield from (say("gap", **gap._asdict()) for gap in lost)
-    for before, after in pairwise(starts):
+    # A record that follows another program's files starts again whenever its watcher does.
+    followed = [core for core in cores if core["kind"] == "followed"]
+    for before, after in pairwise([] if followed else starts):
         old, new = (_options(start, after["step"], updates) for start in (before, after))
         yield from changes(after["step"], old, new)
     for start in starts[:1]:
-        yield from map(recalled, start["config"].get("notes", ()))
+        yield from map(recalled, (followed[-1] if followed else start["config"]).get("notes", ()))
         if start["step"]:
             yield say("late_start", step=start["step"])
     yield from _outside_changes(updates, lost)
-    told = (core for core in cores if core["kind"] in ("fault", "dropped"))
+    told = (core for core in cores if core["kind"] in ("fault", "dropped", "other_turns"))
     yield from dict.fromkeys(say(core["kind"], **core) for core in told)
 
 

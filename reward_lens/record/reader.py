@@ -259,7 +259,8 @@ class Record:
         for number, tip in enumerate(self._tips, 1):
             places = set(ledger.lineage(self.entries, tip)) - own
             steps = [self.entries[place].core["step"] for place in places]
-            notes.append(say("abandoned", number=number, first=min(steps), last=max(steps)))
+            code = "reread" if self.config.get("follows") else "abandoned"
+            notes.append(say(code, number=number, first=min(steps), last=max(steps)))
         return notes if self.has_ended else [*notes, say("unfinished")]
 
     @cached_property

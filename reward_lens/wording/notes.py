@@ -25,6 +25,8 @@ _OF_THE_RECORD = {
     "over {limit:,} bytes as JSON.",
     "abandoned": "A resume abandoned steps {first} to {last}, which are not counted. To analyse "
     "them, open branch {number}.",
+    "reread": "Steps {first} to {last} were read again, because their files or what those show "
+    "changed. Their first reading is not counted, and is branch {number}.",
     "unfinished": "The run has not ended: it is still going, or it was interrupted.",
     "outside_changes": "The weights changed outside the optimiser {count} time(s), first after "
     "step {step}.",
@@ -64,6 +66,24 @@ _OF_AN_IMPORT = {
     "{scaling} and weights in the ratio {weights}.",
     "latest_batch_only": "TRL logs only the latest batch at each logging step, and an evaluation "
     "at that step overwrites it.",
+    "latest_turn_only": "ms-swift logs only the latest batch at each logging step, and of a "
+    "conversation only the model's last turn is taken as its text.",
+    "evaluations_left_out": "What an evaluation logged at step(s) {steps} was left out.",
+    "rows_held_out": "{count:,} row(s) that {column!r} marks as evaluation were left out. To keep "
+    "them, rename that column.",
+    "traces_left_out": "{count:,} trace(s) {which} were left out.",
+    "last_outputs_only": "Where a rollout has several outputs, verl compares only the last, so "
+    "{count:,} earlier one(s) were left out.",
+    "effective_only": "These are only the rollouts that passed the trainer's filters, so rates "
+    "and trends may differ from those of all that were sampled.",
+    "other_turns": "Some completions hold turns of a tool or a user, known by their tags or role "
+    "names. Those are kept in the messages, and left out of the model's text.",
+    "weights_folded_in": "The weight of {reward} differs between rollouts, so its scores here are "
+    "the weighted ones.",
+    "file_cut": "{file} stops short, so its last step was left out.",
+    "grouped_by_line": "Each line is a group, and its prompt is what its conversations share.",
+    "grouped_as_traced": "Groups are an agent's traces of a step that share a group, or else a "
+    "task.",
     "steps_less_one": "Steps here are the logged ones less 1.",
     "grouped_by": "Groups are the rows of a step that share {column!r}.",
     "roles": "Columns were read as: {roles}.",

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -66,10 +67,16 @@ class Watch:
         while self._pending and self._pending[0].done():
             yield from self._pending.popleft().result()
 
+    def catch_up(self) -> None:
+        """Examine the latest batches now, and wait. It is for a watcher that holds up no step."""
+        if 0 < self._rows_examined < self._rows:
+            self._look()
+        futures.wait(self._pending)
+
     def close(self, waits: bool = True) -> None:
         """Wait until every batch so far has been examined, or else drop what has not begun."""
-        if waits and 0 < self._rows_examined < self._rows:
-            self._look()
+        if waits:
+            self.catch_up()
         self._worker.shutdown(waits, cancel_futures=not waits)
         if not waits:
             self._pending.clear()
