@@ -1,10 +1,7 @@
-"""One made-up run, written as each trainer would log it. Run it to write verl's files slowly."""
+"""One made-up run, written as each trainer would log it."""
 
 import json
-import sys
-import time
-from itertools import groupby, pairwise
-from pathlib import Path
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +55,7 @@ def lines(rows):
 
 def write_lines(file, rows):
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    file.write_bytes(lines(rows).encode(errors="backslashreplace"))
     return file
 
 
@@ -194,25 +191,3 @@ def prime(folder, samples):
 
 def traces(folder, samples):
     write_lines(folder / "traces.jsonl", map(episode, samples))
-
-
-def trickle(folder, samples, pause):
-    """Write verl's files in pieces that end anywhere, even within a character."""
-    rng = np.random.default_rng(0)
-    folder.mkdir(exist_ok=True)
-    for step, batch in by("step", samples):
-        content = lines(verl_rows(batch)).encode()
-        cuts = [0, 0, content.index("é".encode()) + 1, content.index(b"\n") + 1]
-        cuts += [int(rng.integers(cuts[-1], len(content))), len(content)]
-        with (folder / f"{step + 1}.jsonl").open("wb", buffering=0) as file:
-            for start, stop in pairwise(cuts):
-                file.write(content[start:stop])
-                time.sleep(pause)
-        yield step
-
-
-if __name__ == "__main__":
-    # Its arguments are a folder and `run`'s as JSON. It writes a step for each line of its input.
-    written = trickle(Path(sys.argv[1]), run(**json.loads(sys.argv[2])), 0.06)
-    for _, step in zip(sys.stdin, written, strict=False):
-        print(step, flush=True)

@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from random import Random
 from unittest import mock
 
 import pytest
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 from reward_lens import InputError, import_run, measure, open_record
 from reward_lens.importers import follow
 from reward_lens.importers.alarms import Alarms
+from reward_lens.importers.places import find_files
 from reward_lens.record import Writer
 from rigs import logs
 from tests.test_any_table import write_csv
@@ -61,11 +63,12 @@ def test_the_command_follows_another_process_through_a_kill_and_warns_once(tmp_p
         ledger, deadline = run / "_watch" / "ledger.jsonl", time.monotonic() + 200
         while not ledger.exists() or all(c["step"] < step for c in open_record(run).events(kind)):
             assert watcher.poll() is None and time.monotonic() < deadline
-            time.sleep(0.05)
+            time.sleep(0.25)
 
     run, paid_from = tmp_path / "run", 3
+    logs.verl(tmp_path / "whole", logs.run(steps=7, groups=16, paid_from=paid_from, bonus=2))
     with ExitStack() as stack:
-        trainer = start("rigs.logs", run, json.dumps({"steps": 8, "groups": 32, "paid_from": 3}))
+        trainer = start("rigs.trickle", tmp_path / "whole", run)
         watcher = start("reward_lens", "watch", run, "--json")
         train(2)
         wait_for("followed", 1)
@@ -75,14 +78,14 @@ def test_the_command_follows_another_process_through_a_kill_and_warns_once(tmp_p
         (warning,) = map(json.loads, watcher.stdout)
         assert logs.HACK in warning["headline"] and paid_from <= warning["step"] < paid_from + 3
         watcher = start("reward_lens", "watch", run, "--json")
-        train(2)
-        wait_for("followed", 7)
+        train(1)
+        wait_for("followed", 6)
         watcher.send_signal(signal.SIGINT)
         (ending,) = map(json.loads, watcher.stdout)
         assert watcher.wait() == 0 and ending["head"] == open_record(run).head
     ours, theirs = assert_as_imported(tmp_path, run)
     assert ours.rollouts == theirs.rollouts
-    assert measure.discover(ours)[0].to_dict() == measure.discover(theirs)[0].to_dict()
+    assert measure.selection(ours).to_dict() == measure.selection(theirs).to_dict()
 
 
 def table(folder, samples):
@@ -94,19 +97,19 @@ def table(folder, samples):
 WRITERS = [logs.verl, logs.trl, logs.swift, logs.nemo, logs.prime, logs.traces, logs.wandb, table]
 
 
-@settings(max_examples=16)
-@given(st.sampled_from(WRITERS), st.randoms(use_true_random=False))
-def test_any_cuts_and_restarts_end_as_an_import(tmp_path_factory, write, random):
-    folder = tmp_path_factory.mktemp("cuts")
+@pytest.mark.parametrize("write", WRITERS)
+@settings(max_examples=2)
+@given(seed=st.integers(0))
+def test_any_cuts_and_restarts_end_as_an_import(tmp_path_factory, write, seed):
+    folder, random = tmp_path_factory.mktemp("cuts"), Random(seed)
     write(folder / "whole", RUN)
-    files = [file for file in (folder / "whole").rglob("*") if file.is_file()]
     with (
         mock.patch.object(follow, "SETTLED", 0),
         mock.patch.object(Alarms, "new_in", lambda *_: {}),
         ExitStack() as stack,
     ):
         follower = None
-        for file in sorted(files, key=lambda file: file.stat().st_mtime_ns):
+        for file in find_files(folder / "whole"):
             copy, content = folder / "run" / file.relative_to(folder / "whole"), file.read_bytes()
             copy.parent.mkdir(parents=True, exist_ok=True)
             for size in sorted([*random.sample(range(len(content)), 2), len(content)]):
