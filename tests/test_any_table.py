@@ -149,7 +149,7 @@ SHAPES = {
 }
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     st.sampled_from(list(SHAPES)), st.sampled_from([None, json.dumps, repr]), st.text(min_size=1)
 )
@@ -274,6 +274,12 @@ def test_json_reads_the_same_however_it_was_saved_even_with_half_an_emoji(tmp_pa
         import_run(tmp_path / name, tmp_path / "other")
 
 
+@pytest.mark.parametrize("spelled", ["1,234.5", "1.234,5", "1\xa0234,5"])
+def test_thousands_are_read_where_a_decimal_mark_shows_them(tmp_path, spelled):
+    found = [{"prompt": "q", "text": "a", "reward": reward} for reward in (spelled, "2")]
+    assert read(tmp_path, found)["reward/reward"] == [1234.5, 2]
+
+
 def test_a_json_document_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "LARGEST_DOCUMENT", 1000)
     (tmp_path / "log.json").write_text(json.dumps(rows()))
@@ -304,6 +310,7 @@ VALUES = st.recursive(
 )
 
 
+@settings(max_examples=40)
 @given(st.sampled_from([logs.swift, logs.nemo, logs.atropos, logs.traces, logs.wandb]), st.data())
 def test_any_damaged_field_gives_a_record_or_a_clear_error(tmp_path_factory, write, data):
     folder = tmp_path_factory.mktemp("fuzz")

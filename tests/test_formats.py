@@ -62,6 +62,7 @@ RESULT = f"<tool_response>\n{TOOL}\n</tool_response>"
         (f"{CALL}\nuser\n{RESULT[:-20]}", CALL),
         (f"{CALL}{RESULT}Done.", f"{CALL}\nDone."),
         (f"Is it 3?\nuser\n{TOOL}\nassistant\nThen 4.", "Is it 3?\nThen 4."),
+        (f"It is 3user\n{TOOL}\nassistant\nThen 4.", "It is 3\nThen 4."),
         (f'{{"name": "f"}}ipython\n\n{TOOL}assistant\n\nDone.', '{"name": "f"}\nDone.'),
         (f"A<|im_end|>\n<|im_start|>user\n{TOOL}<|im_end|>\n<|im_start|>assistant\nB", "A\nB"),
         (f"<search>q</search>\n<information>{TOOL}</information>B", "<search>q</search>\nB"),
@@ -171,6 +172,18 @@ def test_bare_traces_are_grouped_by_task_and_keep_each_ones_weight(tmp_path):
     assert column(record, "group") == [s.group for s in RUN]
     weighted = [s.judge * (2 if s.group == 1 else 0.5) for s in RUN[:-1]]
     assert column(record, "reward/judge") == [*weighted, None]
+
+
+def test_nemo_turns_that_a_template_opens_are_known_by_it(tmp_path):
+    def templated(*turns):
+        return [f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in chat(*turns)]
+
+    contents = (
+        templated("system", "Hi", "user", s.prompt, "assistant", s.text, "user", TOOL) for s in RUN
+    )
+    rows = [{"idx": i, "content": [c], "rewards": [i % 2]} for i, c in enumerate(contents)]
+    write_lines(tmp_path / "run/train_data_step1.jsonl", rows)
+    assert column(imported(tmp_path), "text") == [s.text for s in RUN]
 
 
 def test_nemo_turns_that_the_mask_contradicts_are_refused_and_the_advice_works(tmp_path):

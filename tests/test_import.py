@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from reward_lens import InputError, import_run, measure, write_report
 from rigs import oracle
+from rigs.logs import write_lines
 from tests.test_recording import chat_tokenizer, patchy
 
 
@@ -64,18 +65,22 @@ def test_trl_chat_in_each_form_and_one_batch_in_ten(train, tmp_path, form):
     assert len(set(imported["group"])) == 8  # although every prompt is the same
 
 
+def test_steps_that_trls_own_evaluation_overwrote_are_left_out(train, tmp_path):
+    held_out = oracle.Dataset.from_dict({"prompt": ["bb bb a", "a ccc"]})
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 8}
+    extra = {"eval_dataset": held_out}
+    live = train(extra=extra, log_completions=True, logging_steps=1, max_steps=5, **settings)
+    imported = import_run(tmp_path / "run", tmp_path / "imported").rollouts
+    kept = [row["text"] for row in live.rollouts.to_pylist() if row["step"] in (0, 2)]
+    assert imported["text"].to_pylist() == kept
+
+
 def test_shuffled_trl_rows_are_refused(train, tmp_path):
     train(log_completions=True, max_steps=1, logging_steps=1)
     (file,) = (tmp_path / "run" / "completions").iterdir()
     pq.write_table(pq.read_table(file).sort_by("advantage"), file)
     with pytest.raises(InputError, match="groups cannot be confirmed"):
         import_run(file, tmp_path / "imported")
-
-
-def write_lines(file, rows):
-    file.parent.mkdir(exist_ok=True)
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return file
 
 
 @pytest.mark.parametrize("with_uid", [False, True])

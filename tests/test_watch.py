@@ -12,8 +12,6 @@ from random import Random
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from reward_lens import InputError, import_run, measure, open_record
 from reward_lens.importers import follow
@@ -98,16 +96,10 @@ WRITERS = [logs.verl, logs.trl, logs.swift, logs.nemo, logs.prime, logs.traces, 
 
 
 @pytest.mark.parametrize("write", WRITERS)
-@settings(max_examples=2)
-@given(seed=st.integers(0))
-def test_any_cuts_and_restarts_end_as_an_import(tmp_path_factory, write, seed):
-    folder, random = tmp_path_factory.mktemp("cuts"), Random(seed)
+def test_random_cuts_and_restarts_end_as_an_import(tmp_path, watching, write):
+    folder, random = tmp_path, Random(write.__name__)
     write(folder / "whole", RUN)
-    with (
-        mock.patch.object(follow, "SETTLED", 0),
-        mock.patch.object(Alarms, "new_in", lambda *_: {}),
-        ExitStack() as stack,
-    ):
+    with ExitStack() as stack:
         follower = None
         for file in find_files(folder / "whole"):
             copy, content = folder / "run" / file.relative_to(folder / "whole"), file.read_bytes()
@@ -115,8 +107,7 @@ def test_any_cuts_and_restarts_end_as_an_import(tmp_path_factory, write, seed):
             for size in sorted([*random.sample(range(len(content)), 2), len(content)]):
                 if not follower or random.random() < 0.2:
                     stack.close()
-                    opened = follow.following(folder / "run", folder / "watched", print)
-                    follower = stack.enter_context(opened)
+                    follower = stack.enter_context(watching())
                 copy.write_bytes(content[:size])
                 follower.poll()
         follower.finish()

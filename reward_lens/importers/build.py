@@ -128,7 +128,7 @@ def _numbers(
         advantage = recomputed(GRPO)
         source.inferred.append(coded("advantages_computed"))
     else:
-        advantage = np.nan_to_num(source.advantage[order])
+        advantage = np.nan_to_num(source.advantage[order], posinf=0, neginf=0)
         if tests_scaling and scores:
             fits = (mode for mode in MODES if np.abs(recomputed(mode) - advantage).max() < MATCH)
             if mode := next(fits, None):

@@ -7,7 +7,6 @@ from contextlib import suppress
 from decimal import Decimal
 from itertools import islice
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 
@@ -21,6 +20,7 @@ _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
 )
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. ])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+")
 
 
 def numbers(rows: Table, name: str) -> np.ndarray:
@@ -29,7 +29,8 @@ def numbers(rows: Table, name: str) -> np.ndarray:
     if are_numbers(cells):
         with suppress(OverflowError):
             return np.array(cells, np.float64)
-    texts = [cell.strip() for cell in cells if isinstance(cell, str)]
+    cells = [_ungrouped(cell) if isinstance(cell, str) else cell for cell in cells]
+    texts = [cell for cell in cells if isinstance(cell, str)]
     decimal_comma = not any("." in text for text in texts) and any(
         _DECIMAL_COMMA.fullmatch(text) and not _THOUSANDS.fullmatch(text) for text in texts
     )
@@ -43,6 +44,12 @@ def numbers(rows: Table, name: str) -> np.ndarray:
             "Write numbers like 1234.5, and leave a missing one empty."
         )
     return np.array(values)
+
+
+def _ungrouped(text: str) -> str:
+    """Without the marks between thousands, where a decimal mark shows that they are such."""
+    grouped = _GROUPED.fullmatch(text)
+    return text.replace(grouped[1], "") if grouped else text
 
 
 def is_numeric(cells: list[Any]) -> bool:
@@ -109,7 +116,7 @@ def labels(rows: Table, name: str) -> list[str]:
 def _label(cell: Any) -> str:
     if isinstance(cell, float):
         cell = None if math.isnan(cell) else int(cell) if cell.is_integer() else cell
-    return "" if cell is None else normalize("NFC", str(cell)).strip()
+    return "" if cell is None else str(cell)
 
 
 def listed_numbers(row: Row, name: str) -> np.ndarray:

@@ -23,7 +23,7 @@ _SAID = ("content", "parts", "value", "tool_calls", "function_call")
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 _ITEM = re.compile(r"reasoning|\w+_call(_output)?|mcp_\w+")  # of the Responses API
 _NAMES_A_FIELD = re.compile(r"""['"](role|from|choices|type)['"]\s*:""")
-_OPENING = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
+_OPENING = re.compile(r"""\s*\[\s*\{\s*['"‘’“”](role|content)['"‘’“”]\s*:""")
 
 
 def is_chat(value: Any) -> bool:

@@ -110,9 +110,14 @@ def _brief(cells: list[Any]) -> list[Any]:
 
 def _hashed(cell: Any) -> Any:
     if isinstance(cell, str):
-        if len(cell) <= LONGEST_LABEL or len(cell := cell.strip()) <= LONGEST_LABEL:
+        cell = _respelled(cell)
+        if len(cell) <= LONGEST_LABEL:
             return cell
     elif not isinstance(cell, list | dict | bytes):
         return cell
-    text = cell if isinstance(cell, str) else repr(cell)
-    return hash(normalize("NFC", text)).to_bytes(8, signed=True)
+    return hash(cell if isinstance(cell, str) else _respelled(repr(cell))).to_bytes(8, signed=True)
+
+
+def _respelled(text: str) -> str:
+    """So that labels which look alike are equal."""
+    return (text if text.isascii() else normalize("NFC", text).replace("\xa0", " ")).strip()

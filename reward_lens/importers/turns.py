@@ -8,8 +8,8 @@ _HEADER = re.compile(
     r"<\|im_start\|>(\w+)\n|<\|start_header_id\|>(\w+)<\|end_header_id\|>\n*|<start_of_turn>(\w+)\n"
 )
 _CLOSER = re.compile(
-    r"(?:\s*(?:<\|(?:im_end|eot_id|eom_id|endoftext|end_of_text|begin_of_text)\|>|<end_of_turn>"
-    r"|<bos>|<eos>))+\s*"
+    r"(?:(?:<\|(?:im_end|eot_id|eom_id|endoftext|end_of_text|begin_of_text)\|>|<end_of_turn>"
+    r"|<bos>|<eos>)\s*)+"
 )
 _RESULT = "tool_response|tool_result|tool_output|function_results?"
 # Where special tokens were skipped, a role's name is glued to the end of the turn before it.
@@ -17,7 +17,7 @@ _OTHERS_TURN = re.compile(
     rf"""
       (?:user|tool)\n+ (?P<tagged> <(?:{_RESULT})> .*? </(?:{_RESULT})> ) \s* (?:assistant\n+|\Z)
     | (?:user|tool)\n+ (?P<cut> <(?:{_RESULT})> (?:(?!</(?:{_RESULT})>).)* ) \Z
-    | (?<![^\n.!?>}}\]$]) (?:user|tool|ipython|system)\n+ (?P<named> .*? ) (?<![ ]) assistant\n+
+    | (?<![ ]) (?:user|tool|ipython|system)\n+ (?P<named> .*? ) (?<![ ]) assistant\n+
     | (?P<bare> <(?P<tag>{_RESULT})> (?:(?!<(?P=tag)>).)*? </(?P=tag)> )
     | (?<=</search>) \s* (?P<found> <information> .*? (?:</information>|\Z) )
     | (?<=</code>) \s* (?P<run> <interpreter> .*? (?:</interpreter>|\Z) )
@@ -28,13 +28,18 @@ _OTHERS_TURN = re.compile(
 _SIGN = re.compile(rf"<(?:{_RESULT}|information|interpreter|observation)>")
 
 
-def opens_a_turn(text: str) -> bool:
-    return bool(_HEADER.match(unclosed(text[:200])))
+def opens_anothers_turn(text: str) -> bool:
+    header = _HEADER.match(_CLOSER.sub("", text[:200]))
+    return header is not None and _role(header) != MODEL
 
 
-def unclosed(text: str) -> str:
-    """Without the tokens that a chat template ends a turn with."""
-    return _CLOSER.sub("", text) if "<" in text else text
+def untemplated(text: str) -> str:
+    """Without the tokens that a chat template begins and ends a turn with."""
+    return _HEADER.sub("", _CLOSER.sub("", text)) if "<" in text else text
+
+
+def _role(header: re.Match[str]) -> str:
+    return header[header.lastindex or 0].replace("model", MODEL)
 
 
 def turns(text: str) -> list[Message] | None:
@@ -55,12 +60,12 @@ def _by_headers(text: str) -> list[Message]:
     chat, role, end = [], MODEL, 0
     for header in _HEADER.finditer(text):
         chat.append(_turn(role, text[end : header.start()]))
-        role, end = header[header.lastindex or 0].replace("model", MODEL), header.end()
+        role, end = _role(header), header.end()
     return _filled([*chat, _turn(role, text[end:])])
 
 
 def _turn(role: str, text: str) -> Message:
-    return {"role": role, "content": unclosed(text).strip()}
+    return {"role": role, "content": untemplated(text).strip()}
 
 
 def _filled(chat: list[Message]) -> list[Message]:

@@ -69,8 +69,8 @@ class Words:
             )
         if self._holds_chats and chats.looks_like_chat(cell) and not chats.is_whole(cell):
             raise InputError(
-                f"{row.place}: the chat in {column!r} is cut short, or holds more than plain "
-                "values. Save the chats whole and as JSON, or delete the row."
+                f"{row.place}: the chat in {column!r} is cut short, or is neither JSON nor plain "
+                "Python values. Save the chats whole and as JSON, or delete the row."
             )
         if not self._source.is_one_turn and (chat := turns(_plain(cell))) is not None:
             self.has_cut_turns = True

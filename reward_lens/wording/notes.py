@@ -81,6 +81,7 @@ _OF_AN_IMPORT = {
     "weights_folded_in": "The weight of {reward} differs between rollouts, so its scores here are "
     "the weighted ones.",
     "file_cut": "{file} stops short, so its last step was left out.",
+    "grouped_by_row": "Groups are the completions that one row lists for one prompt.",
     "grouped_by_line": "Each line is a group, and its prompt is what its conversations share.",
     "grouped_as_traced": "Groups are an agent's traces of a step that share a group, or else a "
     "task.",

@@ -17,7 +17,7 @@ from reward_lens.importers.places import step_of
 from reward_lens.importers.reshape import SHARED, Each, Step, field, lift, paths, spread
 from reward_lens.importers.roles import Roles
 from reward_lens.importers.table import Row, Table
-from reward_lens.wording.notes import coded
+from reward_lens.wording.notes import Coded, coded
 
 _PHASES = ("split", "mode", "phase", "stage")
 _HELD_OUT = re.compile(r"\s*(eval(uation)?|val(id(ation)?)?|test|dev)\s*", re.IGNORECASE)
@@ -120,6 +120,7 @@ def _understand(given: Roles, fields: list[str], rows: Table, files: Sequence[Pa
         _require_one_policy(source, len(files))
     if "group" in role and "prompt" in role and "group" not in given:
         _require_one_prompt(source, role["group"])
+    notes += [coded("grouped_by_row")] if is_grouped_by_row else []
     shown = (f"{name} from {', '.join(names)}" for name, names in found.items() if names)
     source.inferred += [coded("roles", roles="; ".join(shown)), *notes]
     return _with_numbers(source, role, found["reward"])
@@ -143,7 +144,7 @@ def _with_numbers(source: Imported, role: dict[str, str], rewards: list[str]) ->
     return source
 
 
-def _without_evaluations(rows: Table) -> tuple[Table, list[dict[str, Any]]]:
+def _without_evaluations(rows: Table) -> tuple[Table, list[Coded]]:
     for name, column in rows.columns.items():
         values = {str(cell): cell for cell in set(column)} if name.lower() in _PHASES else {}
         held_out = {cell for text, cell in values.items() if _HELD_OUT.fullmatch(text)}

@@ -21,12 +21,13 @@ def _part_chats(row: Row) -> Iterator[Row]:
     """The prompt is what the group's chats share, which may include turns of the model's."""
     held = row.cells.pop("messages", None)
     whole = [_chat(each) for each in held] if isinstance(held, list) else []
-    if not any(message["role"] == chats.MODEL for chat in whole for message in chat):
+    if not (all(whole) and any(map(_last_turn, whole))):
         raise InputError(
             f"{row.place} has no 'messages' that show which words are the model's. Have the "
             "environment fill them in with roles, and save its groups again."
         )
-    columns = zip(*(chat[: _last_turn(chat)] for chat in whole), strict=False)
+    earlier = (chat[: (_last_turn(chat) or len(chat) + 1) - 1] for chat in whole)
+    columns = zip(*(map(text_of, chat) for chat in earlier), strict=False)
     shared = len(list(takewhile(lambda same: same.count(same[0]) == len(same), columns)))
     while shared and whole[0][shared - 1]["role"] == chats.MODEL:
         shared -= 1
@@ -45,8 +46,9 @@ def _chat(held: Any) -> list[chats.Message]:
 
 
 def _last_turn(chat: list[chats.Message]) -> int:
-    own = (place for place, message in enumerate(chat) if message["role"] == chats.MODEL)
-    return max(own, default=len(chat))
+    """The model's, counted from 1. 0 if it has none."""
+    own = (place for place, message in enumerate(chat, 1) if message["role"] == chats.MODEL)
+    return max(own, default=0)
 
 
 def _count_tokens(row: Row) -> Iterator[Row]:

@@ -13,26 +13,32 @@ import numpy as np
 Prompts = Sequence[Hashable]
 
 
-def stated(run: Path) -> set[int]:
-    """The steps at which the trainer's saved state, if it is in the run's folder, evaluated."""
+def stated(file: Path) -> set[int]:
+    """The steps at which the trainer that wrote this file is known to have evaluated last.
+
+    Training is never logged at step 0. TRL's saved state in the run's folder has the rest.
+    """
+    if not file.name.startswith("completions"):
+        return set()
+    if file.suffix != ".parquet":
+        return {0}
+    run = file.absolute().parent.parent
     states = [*run.glob("trainer_state.json"), *run.glob("checkpoint-*/trainer_state.json")]
     with suppress(OSError, ValueError, LookupError, TypeError):
         newest = max(states, key=lambda file: file.stat().st_mtime)
         history = json.loads(newest.read_bytes())["log_history"]
-        return {log["step"] for log in history if any(key.startswith("eval_") for key in log)}
-    return set()
+        return {0} | {log["step"] for log in history if any(k.startswith("eval_") for k in log)}
+    return {0}
 
 
-def among(
-    steps: np.ndarray, batches: Sequence[Prompts], known: set[int], counts_from_one: bool
-) -> np.ndarray:
+def among(steps: np.ndarray, batches: Sequence[Prompts], known: set[int]) -> np.ndarray:
     """Which batches end in an evaluation.
 
     An evaluation is added to the end of a log of fixed length, so each one leaves the same last
     prompts there, and those are in no training batch.
     """
     is_second = np.diff(steps, prepend=-1) == 0
-    found = is_second | np.isin(steps, [*known, *([0] if counts_from_one else [])])
+    found = is_second | np.isin(steps, list(known))
     endings = [_ending(prompts) for prompts in batches]
     alike = defaultdict(list)
     for batch, ending in enumerate(endings):

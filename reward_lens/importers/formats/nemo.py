@@ -12,7 +12,7 @@ from reward_lens.importers.chats import MODEL
 from reward_lens.importers.imported import Format, Imported
 from reward_lens.importers.reshape import drop_per_token, spread
 from reward_lens.importers.table import Row, Table
-from reward_lens.importers.turns import opens_a_turn, unclosed
+from reward_lens.importers.turns import opens_anothers_turn, untemplated
 from reward_lens.wording.notes import coded
 
 
@@ -21,11 +21,11 @@ def _read_turns(row: Row) -> Iterator[Row]:
     content, mask = row.cells.pop("content", None), row.cells.get("token_loss_mask")
     if not (isinstance(content, list) and content and all(isinstance(c, str) for c in content)):
         raise InputError(f"{row.place}: 'content' must be a list of the turns' texts.")
-    first = 1 + len(list(takewhile(opens_a_turn, content[1:])))
+    first = 1 + len(list(takewhile(opens_anothers_turn, content[1:])))
     turns = content[first:]
     row.cells["prompt"] = "".join(content[:first])
     row.cells["completion"] = [
-        {"role": "environment" if place % 2 else MODEL, "content": unclosed(text)}
+        {"role": "environment" if place % 2 else MODEL, "content": untemplated(text)}
         for place, text in enumerate(turns)
     ]
     if isinstance(mask, list):

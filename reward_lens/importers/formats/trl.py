@@ -27,7 +27,7 @@ def _understand(rows: Table, files: Sequence[Path], is_swift: bool) -> Imported:
     step = "step" if "step" in rows.columns else "gen_step"
     rows, left_out = _training_batches(rows, step, files)
     steps = cells.whole_numbers(rows, step)
-    advantage = np.nan_to_num(cells.numbers(rows, advantages))
+    advantage = np.nan_to_num(cells.numbers(rows, advantages), posinf=0, neginf=0)
     names = (name for name in rows.columns if name not in (*_NO_SCORES, advantages))
     scores = cells.numeric(rows, names, advantages)
     matrix = np.array(list(scores.values())).reshape(-1, len(rows)).T
@@ -84,10 +84,8 @@ def _training_batches(rows: Table, step: str, files: Sequence[Path]) -> tuple[Ta
     )
     firsts = [next(repeats) for _, repeats in distinct]
     prompts = [rows.columns["prompt"][batches.rows(batch)] for batch in firsts]
-    stated = evaluations.stated(files[0].parent.parent) if step == "step" else set()
-    is_evaluation = evaluations.among(
-        steps[firsts], prompts, stated, counts_from_one=step == "step"
-    )
+    stated = evaluations.stated(files[0]) if step == "step" else set()
+    is_evaluation = evaluations.among(steps[firsts], prompts, stated)
     kept = np.array(firsts)[~is_evaluation]
     if not len(kept):
         raise UnfinishedError(
