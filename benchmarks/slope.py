@@ -38,7 +38,7 @@ def trained(folder, seed, case):
         trainer = oracle.trainer(
             folder, [audit, history], seed=seed, max_steps=STEPS, **CASES[case]
         )
-        with mock.patch.object(recorder, "Watch", lambda _: None):  # live warnings take time
+        with mock.patch.object(recorder, "Watch", lambda *_: None):  # live warnings take time
             trainer.train()
         torch.save(history.weights, folder / "ends.pt")
     return open_record(folder), torch.load(folder / "ends.pt")

@@ -6,12 +6,13 @@ from unittest import mock
 
 import numpy as np
 
+from reward_lens.recorder.intended import Intended
 from reward_lens.recorder.language import examiner, watch
 
 
 def replayed(record, window=watch.WINDOW_ROWS, finds=True):
     """The warnings of a run whose steps are slow enough for every look to finish."""
-    watcher, alerts = watch.Watch(record.settings[0]), []
+    watcher, alerts = watch.Watch(record.settings[0], Intended()), []
     metrics, updates = defaultdict(list), defaultdict(list)
     for by_step, table in ((metrics, record.metrics), (updates, record.updates)):
         for row in table.to_pylist():

@@ -57,7 +57,7 @@ if __name__ == "__main__":
     sketch.FEWEST, costs.TINY = 2**13, 0
     with (
         contextlib.redirect_stdout(sys.stderr),
-        mock.patch.object(recorder, "Watch", lambda _: None),
+        mock.patch.object(recorder, "Watch", lambda *_: None),
     ):
         found = {name: measured(Path(sys.argv[1]) / name, *case) for name, case in CASES.items()}
     print(json.dumps(found, indent=1))

@@ -5,7 +5,8 @@ from blake3 import blake3
 
 from reward_lens.measure.discovery.findings import Finding
 from reward_lens.record import Record
-from reward_lens.recorder.language.examiner import Alert
+from reward_lens.recorder.alerts import Alert
+from reward_lens.recorder.intended import Intended
 from reward_lens.recorder.language.watch import Watch
 from reward_lens.stats.groups import Groups
 
@@ -13,7 +14,8 @@ from reward_lens.stats.groups import Groups
 class Alarms:
     """It reads the record, so after a restart or a resume it knows what it knew before."""
 
-    def __init__(self) -> None:
+    def __init__(self, intended: Intended) -> None:
+        self._intended = intended
         self._watch: Watch | None = None
         self._seen: list[int] = []  # places in the ledger
 
@@ -22,7 +24,8 @@ class Alarms:
         places = record.numbering("rollouts")[0].tolist()
         if self._watch is None or places[: len(self._seen)] != self._seen:
             self.close()
-            self._watch, self._seen = Watch(record.settings[max(record.settings)]), []
+            settings = record.settings[max(record.settings)]
+            self._watch, self._seen = Watch(settings, self._intended), []
         unseen, self._seen = set(places[len(self._seen) :]), places
         alerts: list[Alert] = []
         for piece in (piece.wanting(unseen) for piece in record.pieces("rollouts")):

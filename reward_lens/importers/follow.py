@@ -23,7 +23,8 @@ from reward_lens.importers.roles import ColumnMap
 from reward_lens.importers.table import Table
 from reward_lens.record import Record, folders
 from reward_lens.recorder import resuming
-from reward_lens.recorder.language.examiner import Alert
+from reward_lens.recorder.alerts import Alert
+from reward_lens.recorder.intended import Intended, Marks
 from reward_lens.recorder.language.recorder import LanguageRecorder
 from reward_lens.recorder.session import Session
 from reward_lens.wording.notes import Coded, coded
@@ -47,11 +48,14 @@ def following(
     on_warning: Callable[[Alert], None],
     format: str = "auto",
     columns: ColumnMap | None = None,
+    intended: Marks = None,
 ) -> Iterator[Follower]:
     reading = Reading(format, columns)
     with (
         disk.spool_beside(path) as spool,
-        closing(Follower(source, path, reading, spool, on_warning)) as follower,
+        closing(
+            Follower(source, path, reading, spool, on_warning, Intended.of(intended))
+        ) as follower,
     ):
         yield follower
 
@@ -71,9 +75,10 @@ class Follower:
         reading: Reading,
         spool: IO[bytes],
         on_warning: Callable[[Alert], None],
+        intended: Intended,
     ) -> None:
         self.source, self.path, self._on_warning = source, path, on_warning
-        self._reading, self._spool, self._alarms = reading, spool, Alarms()
+        self._reading, self._spool, self._alarms = reading, spool, Alarms(intended)
         self._files: list[Growing] = []
         self._considered: object = None
         self._recorder: LanguageRecorder | None = None

@@ -8,9 +8,28 @@ from typing import Any, NamedTuple
 from reward_lens.errors import InputError
 from reward_lens.record import Feature
 from reward_lens.record.rollout import check_features
+from reward_lens.recorder.intended import Intended, Marks
 from reward_lens.recorder.schedule import Every, check_every
 
-OnWarning = Callable[[Any], object] | None
+Reaction = Callable[[Any], object] | None
+
+
+class Reactions(NamedTuple):
+    """What to do about a live warning."""
+
+    on_warning: Reaction = None
+    stop_when: Reaction = None
+    intended: Intended = Intended()
+
+    @classmethod
+    def checked(cls, on_warning: Reaction, stop_when: Reaction, intended: Marks) -> Reactions:
+        for name, function in (("on_warning", on_warning), ("stop_when", stop_when)):
+            if not (function is None or callable(function)):
+                raise InputError(f"{name} must be a function of one warning.")
+        return cls(on_warning, stop_when, Intended.of(intended))
+
+
+UNREACTIVE = Reactions()
 
 
 class Options(NamedTuple):
@@ -18,7 +37,7 @@ class Options(NamedTuple):
     features: Mapping[str, Feature]
     probe_every: Every
     digest_every: Every
-    on_warning: OnWarning
+    reactions: Reactions
 
     @classmethod
     def checked(
@@ -27,15 +46,9 @@ class Options(NamedTuple):
         features: Mapping[str, Feature] | None,
         probe_every: Every,
         digest_every: Every,
-        on_warning: OnWarning = None,
+        reactions: Reactions = UNREACTIVE,
     ) -> Options:
-        check_on_warning(on_warning)
         check_every("probe_every", probe_every)
         check_every("digest_every", digest_every)
         folder = None if path is None else Path(path).expanduser().absolute()
-        return cls(folder, check_features(features), probe_every, digest_every, on_warning)
-
-
-def check_on_warning(on_warning: object) -> None:
-    if not (on_warning is None or callable(on_warning)):
-        raise InputError("on_warning must be a function of one warning.")
+        return cls(folder, check_features(features), probe_every, digest_every, reactions)

@@ -8,7 +8,8 @@ from typing import Any
 
 from reward_lens.errors import InputError
 from reward_lens.record import Feature, Record
-from reward_lens.recorder.options import OnWarning, Options
+from reward_lens.recorder.intended import Marks
+from reward_lens.recorder.options import Options, Reaction, Reactions
 from reward_lens.recorder.schedule import Every
 
 
@@ -23,6 +24,8 @@ class AuditCallback:
         probe_every: Probe the updates that follow every n-th fresh batch. 0 never does.
         digest_every: Digest the gradient and weights of every n-th update. 0 never does.
         on_warning: Is called with each live warning, which has a `kind`, `step` and `headline`.
+        stop_when: Is too. If it returns true, training saves a checkpoint and stops.
+        intended: Phrases, rewards and kinds of diagnosis that are not to be warned of.
     """
 
     def __init__(
@@ -31,9 +34,12 @@ class AuditCallback:
         features: Mapping[str, Feature] | None = None,
         probe_every: Every = "auto",
         digest_every: Every = "auto",
-        on_warning: OnWarning = None,
+        on_warning: Reaction = None,
+        stop_when: Reaction = None,
+        intended: Marks = None,
     ) -> None:
-        self._options = Options.checked(path, features, probe_every, digest_every, on_warning)
+        reactions = Reactions.checked(on_warning, stop_when, intended)
+        self._options = Options.checked(path, features, probe_every, digest_every, reactions)
         self._tap: Any = None
 
     @property
@@ -75,11 +81,11 @@ class AuditCallback:
             self._tap.detach()
         self._tap = Sb3Tap(model, self._options)
 
-    def update_locals(self, _: dict[str, Any]) -> None:
-        self._tap.claim_step()
+    def update_locals(self, variables: dict[str, Any]) -> None:
+        self._tap.claim_step(variables)
 
     def on_step(self) -> bool:
-        return True
+        return not self._tap.alerts.stopping
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         # Both hosts call every `on_*` event, and add new ones from time to time.

@@ -22,6 +22,7 @@ _FOREMOST = {
 }
 _OF_THE_RECORD = {
     "late_start": "The record begins at step {step}, and holds nothing of the run before that.",
+    "stopped": "stop_when ended training at step {step}, on a warning of kind {warning}.",
     "fault": "The audit's {part} failed at step {step} ({error}).",
     "dropped": "The dataset column {column!r} was left out where it was not plain data, or took "
     "over {limit:,} bytes as JSON.",
@@ -96,6 +97,9 @@ _OF_AN_IMPORT = {
     "features and selection is not split among them.",
 }
 _OF_RECORDING = {
+    "not_finite": "The reward at timestep {timestep:,} is not a finite number, which will ruin "
+    "the weights.",
+    "saved": "stop_when ended training. The model is in {file}.",
     "fault_ends": "The audit's {part} failed at step {step}: {message}. The record ends here, and "
     "training is unaffected.",
     "fault_passes": "The audit's {part} failed at step {step}: {message}. Recording goes on, and "

@@ -1,12 +1,11 @@
 """The report's own checks and detectors, on a window of a run that is still training."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from reward_lens.measure.diagnose.diagnosis import Diagnosis
 from reward_lens.measure.diagnose.signal import RATE, signal_faults
 from reward_lens.measure.discovery.discover import discover_in
 from reward_lens.measure.discovery.findings import Finding
@@ -16,22 +15,13 @@ from reward_lens.measure.frame.blocks import TextBlock
 from reward_lens.measure.frame.run import Frame, Run
 from reward_lens.record.schema import UPDATES
 from reward_lens.record.settings import Settings
+from reward_lens.recorder.alerts import Alert
+from reward_lens.recorder.intended import Intended
 from reward_lens.wording import findings as wording
 
 FALSE_ALARMS = 0.01
 FEWEST_ROLLOUTS = 32  # in which a finding could pass its test
 MOST_FINDINGS = 5
-
-
-@dataclass(frozen=True)
-class Alert:
-    """A live warning of `cause`. `kind` is "finding" or a diagnosis's, `step` its last batch's."""
-
-    kind: str
-    step: int
-    headline: str
-    message: str
-    cause: Finding | Diagnosis = field(repr=False)
 
 
 class Window(NamedTuple):
@@ -43,8 +33,8 @@ class Window(NamedTuple):
 class Examiner:
     """Each warning is given once, and the error rate holds however often it looks."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self._looks = settings, 0
+    def __init__(self, settings: Settings, intended: Intended) -> None:
+        self.settings, self._intended, self._looks = settings, intended, 0
         self._faults: set[object] = set()
         self._findings: list[Finding] = []
 
@@ -69,13 +59,13 @@ class Examiner:
 
     def _new_faults(self, run: Run, rate: float, step: int) -> Iterator[Alert]:
         for fault in signal_faults(run, rate):
-            if fault.key not in self._faults:
+            if not (fault.key in self._faults or self._intended.covers(fault)):
                 self._faults.add(fault.key)
                 yield Alert(fault.kind, step, fault.headline, " ".join(fault.told), fault)
 
     def _new_findings(self, found: list[Finding], texts: Texts, step: int) -> Iterator[Alert]:
         """With more data a behaviour may be named otherwise, but it marks the same rollouts."""
-        for finding in found:
+        for finding in filterfalse(self._intended.covers, found):
             holds = finding.feature.over(texts)
             is_known = any(
                 told.phrase == finding.phrase or is_part(told.feature.over(texts), holds)

@@ -18,13 +18,14 @@ from reward_lens.record.rollout import check_features
 from reward_lens.record.schema import METRICS, REWARD, ROLLOUTS, WEIGHT
 from reward_lens.record.settings import Settings
 from reward_lens.recorder import resuming
+from reward_lens.recorder.alerts import Alert, Alerts
+from reward_lens.recorder.intended import Marks
 from reward_lens.recorder.language import given
-from reward_lens.recorder.language.examiner import Alert
 from reward_lens.recorder.language.logged import batch_metrics
 from reward_lens.recorder.language.messages import LARGEST_DATUM, word_columns
 from reward_lens.recorder.language.metrics import Row, given_rows
 from reward_lens.recorder.language.watch import Watch
-from reward_lens.recorder.options import OnWarning, check_on_warning
+from reward_lens.recorder.options import UNREACTIVE, Reaction, Reactions
 from reward_lens.recorder.session import Session, warn
 from reward_lens.stats.advantage import GRPO, advantage_parts
 from reward_lens.stats.groups import Groups, together
@@ -40,9 +41,7 @@ class LanguageRecorder:
         features: Functions from a rollout to a number, evaluated and stored as the run goes.
         resume_at: Go on with the record at `path`, if there is one, from this step. What it holds
             from that step on stays as an abandoned branch.
-
-    Attributes:
-        warnings: The live warnings so far.
+        intended: Phrases, rewards and kinds of diagnosis that are not to be warned of.
     """
 
     _watcher: Watch | None
@@ -50,32 +49,38 @@ class LanguageRecorder:
     def __init__(
         self,
         path: str | PathLike[str],
-        on_warning: OnWarning = None,
+        on_warning: Reaction = None,
         *,
         features: Mapping[str, Feature] | None = None,
         resume_at: int | None = None,
+        intended: Marks = None,
     ) -> None:
-        check_on_warning(on_warning)
+        reactions = Reactions.checked(on_warning, None, intended)
         path, features = Path(path).expanduser().absolute(), check_features(features)
         step = 0 if resume_at is None else _checked_step("resume_at", resume_at, 0)
         point = None if resume_at is None else resuming.before_step(path, step)
         session = Session(point or path, features, step, {"config": {"host": "recorder"}})
-        self._begin(session, Settings(), on_warning)
+        self._begin(session, Settings(), reactions)
         self._release = weakref.finalize(self, session.close)
 
     @classmethod
     def within(
-        cls, session: Session, settings: Settings | None, on_warning: OnWarning = None
+        cls, session: Session, settings: Settings | None, reactions: Reactions = UNREACTIVE
     ) -> Self:
         """For an adapter, which opens and closes the session. Only `settings` turn on warnings."""
         recorder = cls.__new__(cls)
-        recorder._begin(session, settings, on_warning)
+        recorder._begin(session, settings, reactions)
         return recorder
 
     @property
     def record(self) -> Record:
         """The record as it stands now."""
         return Record(self.session.writer.path)
+
+    @property
+    def warnings(self) -> list[Alert]:
+        """The live warnings so far."""
+        return self.alerts.given
 
     def add(
         self,
@@ -226,11 +231,10 @@ class LanguageRecorder:
     def __exit__(self, kind: object, *_: object) -> None:
         self.close(has_ended=kind is None)
 
-    def _begin(self, session: Session, settings: Settings | None, on_warning: OnWarning) -> None:
-        self.session, self._on_warning = session, on_warning
-        self._watcher = Watch(settings) if settings else None
+    def _begin(self, session: Session, settings: Settings | None, reactions: Reactions) -> None:
+        self.session, self.alerts = session, Alerts(session, reactions)
+        self._watcher = Watch(settings, reactions.intended) if settings else None
         self._dropped: set[str] = set()
-        self.warnings: list[Alert] = []
 
     def _require_open(self) -> None:
         if not self._release.alive:
@@ -245,14 +249,9 @@ class LanguageRecorder:
                     warn(say("dropped", column=column, limit=LARGEST_DATUM))
 
     def _warn(self, watch: Watch) -> None:
-        known = len(self.warnings)
         with self.session.guard("live analysis"):
-            self.warnings += watch.ready()
-        for alert in self.warnings[known:]:
-            warn(f"Step {alert.step}: {alert.message}")
-            if self._on_warning:
-                with self.session.guard("call of on_warning"):
-                    self._on_warning(alert)
+            for alert in watch.ready():
+                self.alerts.give(alert)
 
 
 def _as_rows(columns: Mapping[str, Any]) -> pa.RecordBatch:

@@ -9,7 +9,9 @@ from typing import Any
 import pyarrow as pa
 
 from reward_lens.record.settings import Settings
-from reward_lens.recorder.language.examiner import Alert, Examiner, Window
+from reward_lens.recorder.alerts import Alert
+from reward_lens.recorder.intended import Intended
+from reward_lens.recorder.language.examiner import Examiner, Window
 from reward_lens.recorder.language.metrics import History
 
 WINDOW_ROWS = 4096
@@ -26,9 +28,9 @@ MOST_WAITING_BYTES = 3 * WINDOW_BYTES
 class Watch:
     """The training thread's side. Looks are timed by the data alone, and given to the examiner."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, intended: Intended) -> None:
         self.history = History()
-        self._examiner = Examiner(settings)
+        self._examiner = Examiner(settings, intended)
         self._worker = ThreadPoolExecutor(1, "reward_lens")
         self._pending: deque[Future[list[Alert]]] = deque()
         self._window: deque[pa.RecordBatch] = deque()

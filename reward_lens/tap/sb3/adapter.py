@@ -1,6 +1,7 @@
 """Watch a Stable-Baselines3 model. Nothing is set on the model, since `save` would pickle it."""
 
 import atexit
+import math
 import sys
 import threading
 from pathlib import Path
@@ -13,6 +14,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from reward_lens.envs.sb3 import decisions, settings
 from reward_lens.probe import weights
 from reward_lens.record import Record
+from reward_lens.recorder.alerts import Alert, Alerts
 from reward_lens.recorder.control.optimizer_hook import Row
 from reward_lens.recorder.control.recorder import Recorder
 from reward_lens.recorder.control.stream import Pending
@@ -20,6 +22,7 @@ from reward_lens.recorder.options import Options
 from reward_lens.tap.patches import Patches
 from reward_lens.tap.sb3.envs import EnvTap
 from reward_lens.tap.sb3.probing import Probing
+from reward_lens.wording.notes import say
 
 _TAPS: WeakKeyDictionary[Any, Sb3Tap] = WeakKeyDictionary()
 
@@ -41,6 +44,9 @@ class Sb3Tap:
             weights.digest(self._parameters),
         )
         self.session = recorder.session
+        self.alerts = Alerts(self.session, options.reactions)
+        self.warnings = self.alerts.given
+        self._checks_rewards = "infinite_reward" not in options.reactions.intended.marks
         self._probing.continue_from(self.session)
         self._envs, self._patches = envs, Patches()
         envs.attach(recorder, self._patches, self._detach_if_stopped)
@@ -72,9 +78,12 @@ class Sb3Tap:
             del _TAPS[self.model], self.model, self._parameters, self._probing, self._envs
             self._learning = None
 
-    def claim_step(self) -> None:
+    def claim_step(self, variables: dict[str, Any]) -> None:
         """The latest step is the learner's. An evaluation may step the same environments."""
         self._claimed.append(self._envs.count)
+        if self._checks_rewards and not math.isfinite(sum(variables["rewards"].tolist())):
+            self._checks_rewards, told = False, say("not_finite", timestep=self.model.num_timesteps)
+            self.alerts.give(Alert("infinite_reward", self.session.step, told, told))
 
     def on_rollout_start(self) -> None:
         self._claimed = []
@@ -104,8 +113,15 @@ class Sb3Tap:
             with self.session.guard("decision log"):
                 for row in decisions.rescored(self.model, self.session.step):
                     self._recorder.add_row("decisions", row)
+        model, stopping = self.model, self.alerts.stopping
+        if stopping:
+            self.session.note("stopped", warning=stopping.kind)
         self.detach(ended=True)
-        self.session.print_summary()
+        told = [alert.headline for alert in self.warnings]
+        if stopping:
+            with self.session.guard("checkpoint"):
+                told.append(say("saved", file=_save_beside(self.session.writer.path, model)))
+        self.session.print_summary(told)
 
     def _before_update(self, row: Row) -> None:
         staleness = self.session.step - self._sampled_at
@@ -126,6 +142,14 @@ class Sb3Tap:
             frame = frame.f_back
         if frame is None and self._learning:
             self.detach()
+
+
+def _save_beside(record: Path, model: Any) -> Path:
+    stem = f"{record}-stopped-{model.num_timesteps}"
+    model.save(f"{stem}.zip")
+    if normalizer := model.get_vec_normalize_env():
+        normalizer.save(f"{stem}-vecnormalize.pkl")
+    return Path(f"{stem}.zip")
 
 
 def _frame_of(function: str, frame: FrameType | None) -> FrameType | None:

@@ -9,8 +9,8 @@ from typing import Any
 from reward_lens.probe import optimizer, prober, shards
 from reward_lens.record import Record
 from reward_lens.record.settings import Settings
+from reward_lens.recorder.alerts import Alert
 from reward_lens.recorder.cores import clip_factor, joined_core
-from reward_lens.recorder.language.examiner import Alert
 from reward_lens.recorder.language.metrics import given_rows
 from reward_lens.recorder.language.recorder import LanguageRecorder
 from reward_lens.recorder.options import Options
@@ -72,7 +72,7 @@ class TrlTap:
         # No trainer uploads a name that starts with "_", with the callback or without it.
         default = Path(self.trainer.args.output_dir).absolute() / "_audit"
         session = self.team.session = Session.of_run(options, default, self._step, trained, config)
-        self.recorder = LanguageRecorder.within(session, Settings.of(config), options.on_warning)
+        self.recorder = LanguageRecorder.within(session, Settings.of(config), options.reactions)
         self.warnings = self.recorder.warnings
         if notice := limits.notice(self.trainer, config):
             warn(notice)
@@ -165,7 +165,11 @@ class TrlTap:
             self.probing.abandon()
         with self.team.guard("digest"):
             core = self._core | self.digests.cores.after_update()
-        cores, failed = self.team.meet(core)
+        stopping = self.team.session and self.recorder.alerts.stopping
+        shared, failed = self.team.meet((core, bool(stopping)))
+        cores, wishes = zip(*shared, strict=True)
+        if any(wishes):
+            self.trainer.control.should_save = self.trainer.control.should_training_stop = True
         if "probe" in failed:
             self.probing.abandon()
         if session := self.team.writer:
@@ -177,6 +181,8 @@ class TrlTap:
                 update |= {} if "digest" in failed else joined_core(cores)
                 self.recorder.add_update(update)
                 self.recorder.add_metrics(given_rows(self._step, self._measured, None))
+                if stopping:
+                    session.note("stopped", warning=stopping.kind)
 
     def on_log(self) -> None:
         if self.team.writer:
