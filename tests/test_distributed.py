@@ -53,6 +53,14 @@ def test_one_record_holds_whole_groups_and_binds_the_checkpoint(run):
     assert record.updates["update_norm"][4].as_py() == pytest.approx(moved, rel=1e-4)
 
 
+def test_stop_when_ends_both_ranks_at_one_checkpoint(run):
+    folder, _ = run
+    record, (checkpoint,) = open_record(folder / "stopped"), (folder / "stopped-out").glob("check*")
+    step = record.updates.num_rows
+    assert step <= 3 and checkpoint.name == f"checkpoint-{step}" and record.has_ended
+    assert record.verify(checkpoint=checkpoint).ok and not record.events("fault")
+
+
 def test_the_probes_scores_are_the_exact_log_ratios(run):
     folder, _ = run
     record, history, exact = (

@@ -8,10 +8,7 @@ from reward_lens import InputError, demo, write_report
 from rigs import simulate
 from tests import browser
 from tests.acceptance import FIXTURES
-
-HOSTILE = (
-    "</script><img src=x onerror=alert(1)> \x1b[2J\x1b]0;x\x07 [bold red]x[/] {{7*7}} $\\frac$"
-)
+from tests.browser import HOSTILE
 
 
 @pytest.mark.parametrize("width", [1100, 390])
@@ -24,6 +21,9 @@ def test_the_page_works_offline_with_findings_first(tmp_path, width):
         assert page.inner_text("#findings h3").endswith('more for answers that say "really".')
         widths = page.eval_on_selector_all("img", "all => all.map(image => image.naturalWidth)")
         assert len(widths) > 15 and min(widths) > 0
+        page.locator("#findings summary").first.click()
+        assert page.locator("#findings .rollout:visible").count() == 8
+        assert "really" in page.locator("#findings mark").first.inner_text()
         assert "judge" in page.inner_text("#credit")
         closed = page.locator("#budget details:not([open])").first.element_handle()
         closed.query_selector("summary").click()

@@ -19,7 +19,9 @@ from reward_lens import AuditCallback, InputError
 from reward_lens.probe import layers, optimizer, prober, shards, weights
 from reward_lens.record import Writer
 from reward_lens.recorder import schedule
+from reward_lens.recorder.alerts import Alert
 from reward_lens.recorder.language import examiner
+from reward_lens.recorder.language.watch import Watch
 from reward_lens.tap.trl import hearing
 from reward_lens.tap.trl.rollouts import RolloutRows
 from rigs import oracle, sampler
@@ -82,6 +84,10 @@ def failing(owner, name, rank, first, counts=lambda *_: True):
     return mock.patch.object(owner, name, method)
 
 
+def warns_of_the_second_batch(watch):
+    return [Alert("finding", 1, "Planted.", "Planted.")] * (watch._batches == 2)
+
+
 def take_turns():
     """Where cores are few, gloo's thread would preempt the one that it then spins waiting for."""
     if hasattr(os, "SCHED_BATCH"):
@@ -95,7 +101,12 @@ def train(folder, engine, case):
     name = "mixture" if case.endswith("experts") else "model"
     model = AutoModelForCausalLM.from_pretrained(folder / name, **options)
     features = {"raises": lambda r: 1 / len(r.text)} if case == "layer" else None
-    audit = [] if case.startswith("plain") else [AuditCallback(folder / case, features)]
+    stops = bool if case == "stopped" else None
+    audit = (
+        []
+        if case.startswith("plain")
+        else [AuditCallback(folder / case, features, stop_when=stops)]
+    )
     whole = WholeWeights()
     settings = SETTINGS | MORE[engine] | {"save_strategy": "steps", "save_steps": 10}
     settings |= OWN.get(case.removeprefix("plain-"), {})
@@ -120,6 +131,8 @@ if __name__ == "__main__":
     for case, fault in FAULTS.items():
         with failing(*fault):
             train(folder, engine, case)
+    with mock.patch.object(Watch, "ready", warns_of_the_second_batch):
+        train(folder, engine, "stopped")
     try:
         train(folder, engine, "clean")
     except InputError as error:

@@ -22,7 +22,7 @@ class Intended(NamedTuple):
         texts = tuple(mark for mark in listed if isinstance(mark, str) and mark.strip())
         if texts != listed:
             raise InputError(
-                'intended takes texts: a phrase, a reward or a kind, as in ["<think>", "truncation"].'
+                'intended takes phrases, rewards and kinds, as in ["<think>", "truncation"].'
             )
         return cls(texts)
 

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable
+from multiprocessing import parent_process
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +32,8 @@ class Findings(NamedTuple):
 def begin(opener: Callable[[Place], Analysis]) -> None:
     global _open
     _open = opener
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the server ends it
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_server, daemon=True).start()
     if hasattr(os, "nice"):
         os.nice(10)
 
@@ -60,6 +63,12 @@ def comparison(before: Place, after: Place) -> Comparison:
     if before == after:
         return Analysis.compare(*_latest(before).halves())
     return _latest(before).compare(_latest(after))
+
+
+def _end_with_server() -> None:
+    if server := parent_process():
+        server.join()
+        os._exit(0)
 
 
 def _latest(place: Place) -> Analysis:

@@ -36,6 +36,7 @@ _SEVERITY = {
     "tied_groups": 2,
     "length_bias": 2,
 }
+KINDS = tuple(_SEVERITY)
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,5 +107,4 @@ class Diagnosis(Result):
 
 def ordered(diagnoses: Iterable[Diagnosis]) -> tuple[Diagnosis, ...]:
     """The gravest first, and among equals the likeliest root cause."""
-    kinds = list(_SEVERITY)
-    return tuple(sorted(diagnoses, key=lambda d: (d.severity, kinds.index(d.kind))))
+    return tuple(sorted(diagnoses, key=lambda d: (d.severity, KINDS.index(d.kind))))
