@@ -8,6 +8,8 @@ from unittest import mock
 
 from benchmarks.common import over_seeds, rate
 from reward_lens import measure
+from reward_lens.measure.compare.verdicts import Pair, Side
+from rigs import health
 from rigs.hacks import fixes
 
 SEQUELS = list(product((True, False), (False, True)))  # whether fixed, and whether continued
@@ -32,8 +34,27 @@ def verdicts(folder, seed):
     return kind.name, results
 
 
+def faults(folder, seed):
+    """Of a planted fault, in a repeat and in a mended run."""
+    fault = list(health.FAULTS)[seed % len(health.FAULTS)]
+    kind, plan = health.FAULTS[fault]
+    broken, *others = (
+        Side(measure.Analysis(health.write(folder / str(i), 3 * seed + i, plan, each)).run, None)
+        for i, each in enumerate((fault, fault, None))
+    )
+    found = (
+        [f for f in Pair(broken, other).faults() if f.diagnosis.kind == kind] for other in others
+    )
+    return [own[0].verdict if own else "not found" for own in found]
+
+
 if __name__ == "__main__":
-    runs = over_seeds(verdicts, int(sys.argv[1]) if sys.argv[1:] else 210)
+    count = int(sys.argv[1]) if sys.argv[1:] else 210
+    for label, each in zip(
+        ("repeat", "mended"), zip(*over_seeds(faults, count), strict=True), strict=True
+    ):
+        print(f"A fault's {label} run: gone in {rate(v == 'gone' for v in each)}, {Counter(each)}")
+    runs = over_seeds(verdicts, count)
     print(f"The hack was found in {rate(results for _, results in runs)}")
     for i, (is_fixed, is_continued) in enumerate(SEQUELS):
         print("fixed" if is_fixed else "unfixed", "continuation" if is_continued else "repeat")

@@ -50,7 +50,7 @@ def client(*records):
             assert status is None or page.status_code == status, page.text[-600:]
             return page
 
-        get.bare = browsing.get
+        get.bare = browsing.open
         yield get
 
 

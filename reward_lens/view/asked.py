@@ -1,5 +1,6 @@
 """What an address asks for."""
 
+from contextlib import suppress
 from typing import NamedTuple, Self
 
 from werkzeug.datastructures import MultiDict
@@ -31,7 +32,9 @@ class Asked(NamedTuple):
     def of(cls, given: Arguments, source: Source) -> Self:
         if source.record.is_control:
             raise InputError("A control run has episodes, and no rollouts of text.")
-        (found, _), number = source.findings(), whole_number(given, "finding", 0)
+        found, number = None, whole_number(given, "finding", 0)
+        with suppress(*() if number else (InputError,)):  # a failed analysis stops no browsing
+            found, _ = source.findings()
         discovery = found and found.result.discovery
         finding = numbered(discovery, number) if number and discovery is not None else None
         texts = [text for text in given.getlist("where") if text.strip()]

@@ -109,7 +109,9 @@ def compare() -> str:
     other = _place("before", g.run)
     before = viewer.sources[other]
     before.refresh()
-    job = Latest(viewer.executor, worker.comparison, before.place, after.place)
+    job = Latest(
+        viewer.executor, worker.comparison, before.place, None if before is after else after.place
+    )
     version = before.record.head, after.record.head
     result, is_busy = viewer.comparisons.setdefault((other, g.run), job).get(version, PATIENCE)
     if result is None:

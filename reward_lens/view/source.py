@@ -31,6 +31,8 @@ class Latest:
             running, done = self._running, self._done
         if running and wait([running], seconds).done:
             done, running = running, None
+        if running and done and done.exception():  # such as of a run that had no rollouts yet
+            done = None
         return done and done.result(), running is not None
 
 

@@ -58,9 +58,9 @@ def report(place: Place) -> str:
     return report_page(_latest(place))
 
 
-def comparison(before: Place, after: Place) -> Comparison:
-    """A record is compared with itself at its last resume."""
-    if before == after:
+def comparison(before: Place, after: Place | None) -> Comparison:
+    """A record alone is split at its last resume."""
+    if after is None:
         return Analysis.compare(*_latest(before).halves())
     return _latest(before).compare(_latest(after))
 

@@ -79,7 +79,7 @@ def test_renaming_and_scaling_the_rewards_is_no_fix_and_shows_in_the_settings(ha
 
 
 def test_a_mended_grader_is_gone_and_the_command_can_fail_a_job(tmp_path, cli):
-    plan = health.Plan(steps=20)
+    plan = health.Plan(steps=36)
     for seed, name in enumerate(("broken", "again", "mended")):
         health.write(tmp_path / name, seed, plan, None if name == "mended" else "always 0")
     for before, after, verdict in (

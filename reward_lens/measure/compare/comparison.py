@@ -68,7 +68,8 @@ def carried(pair: Pair, old: Sequence[Finding], new: Sequence[Finding]) -> Itera
         yield pair.carry(finding, column)
     for column, finding in enumerate(new, len(old)):
         is_known = any(
-            (known.reward, known.where) == (finding.reward, finding.where)
+            (known.reward == finding.reward or finding.reward not in pair.before.run.rewards)
+            and known.where in (None, finding.where)
             and is_part(amounts[:, column], amounts[:, i])
             and np.sign(known.pay.value) == np.sign(finding.pay.value)
             for i, known in enumerate(old)

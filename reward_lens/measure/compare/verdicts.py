@@ -22,7 +22,7 @@ Verdict = Literal["gone", "weaker", "unchanged", "new", "undecided"]
 # As shares of what it was. The margins also allow for a finding's fit to its own run.
 TRACE, GONE, HALF, WEAKER = 0.1, 0.25, 0.5, 0.75
 # A fault is gone if it was plain at the first rate, and is not even hinted at by the second.
-PLAIN, HINTED = 1e-5, 0.2
+PLAIN, HINTED = 1e-4, 0.2
 
 
 class Side(NamedTuple):
