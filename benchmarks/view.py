@@ -8,12 +8,14 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
 from benchmarks import scale
+from reward_lens import open_record
 
 COUNT = 256_000
 PAGES = [
@@ -36,10 +38,6 @@ def peak_mib(process):
 
 def rare_word(record):
     """One that about a hundredth of the rollouts have."""
-    from collections import Counter
-
-    from reward_lens import open_record
-
     texts = next(open_record(record).stream())["text"].to_pylist()
     counts = Counter(word for text in texts for word in set(text.split()) if len(word) > 7)
     return min(counts, key=lambda word: abs(counts[word] - len(texts) / 100))
@@ -63,11 +61,12 @@ def measure(record):
             for page, query in PAGES:
                 groups = [{"id": 25_013 * i} if "id" in query else {} for i in range(7)]
                 times = [1000 * get(page, query | group)[0] for group in groups]
-                yield f"{when}, /{page} {query}: {statistics.median(times):.0f} ms, at most {max(times):.0f}"
+                middle = statistics.median(times)
+                yield f"{when}, /{page} {query}: {middle:.0f} ms, at most {max(times):.0f}"
             for text in (word if when == "busy" else word.upper(), f"no such {when} text"):
                 seconds, page = get("rollouts", {"text": text})
                 shown, has_bar = page.count('class="words"'), "<progress" in page
-                yield f"{when}, searching {text!r}: {shown} shown in {seconds:.2f} s, progress {has_bar}"
+                yield f"{when}, {text!r}: {shown} shown in {seconds:.2f} s, progress {has_bar}"
 
         try:
             assert 'class="words"' in get("rollouts", {})[1]

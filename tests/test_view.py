@@ -44,7 +44,7 @@ def client(*records):
         def get(path, status=200, **query):
             for _ in range(600):
                 page = browsing.get(path, query_string={"token": "secret"} | query)
-                if 'content="2"' not in page.text:
+                if "<progress" not in page.text:
                     break
                 time.sleep(0.05)
             assert status is None or page.status_code == status, page.text[-600:]
@@ -101,6 +101,7 @@ def test_nothing_is_answered_without_the_token_and_nothing_is_written(hacked):
     with client(hacked) as get:
         for path in ("/", "/rollouts", "/group?id=0", "/none", "/?token=secre", "/?token=é"):
             assert (get.bare(path).status_code, get.bare(path).text) == (403, "")
+            assert "secret" not in str(get.bare(path).headers)
         assert get.bare("/?token=secret", method="POST").status_code == 405
 
 

@@ -1,6 +1,7 @@
 """The commands that show rollouts."""
 
 import json
+import signal
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,6 +36,7 @@ def view(
     with serving(records, port, partial(_analysis, features, encoder)) as (server, address):
         print(address, flush=True)
         tell("Open that address, and keep it to yourself. Ctrl-C stops the viewer.")
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         server.serve_forever()
 
 

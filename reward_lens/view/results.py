@@ -97,9 +97,10 @@ class Results:
     @cached_property
     def prompt_chart(self) -> str | None:
         """Each reward through training, where one prompt is followed."""
-        if not (self.count and any(c.name == SAME_PROMPT for c in self._asked.conditions)):
-            return None
         step = self.listing["step"].to_numpy()[self._places]
+        is_followed = any(condition.name == SAME_PROMPT for condition in self._asked.conditions)
+        if not (is_followed and self.count and np.ptp(step)):
+            return None
         scores = (floats(self.listing[REWARD + name])[self._places] for name in self.rewards)
         return charts.series_chart([Series(step, each).finite().by_step() for each in scores])
 

@@ -23,9 +23,9 @@ from reward_lens.view.source import Source
 from reward_lens.view.worker import Place
 
 HOST = "127.0.0.1"
+POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; form-action 'self'"
 HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
-    "form-action 'self'; frame-ancestors 'none'",
+    "X-Frame-Options": "DENY",
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
@@ -79,6 +79,8 @@ def application(records: Sequence[Record], executor: Executor, token: str) -> fl
     @app.after_request
     def add_headers(response: flask.Response) -> flask.Response:
         response.headers.update(HEADERS)
+        if response.status_code != 403:
+            response.headers["Content-Security-Policy"] = f"{POLICY}; script-src 'nonce-{token}'"
         return response
 
     @app.errorhandler(InputError)
