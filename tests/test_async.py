@@ -51,7 +51,7 @@ def run(tmp_path_factory, _standing_in):
     settings = {"weight_sync_steps": 2, "save_strategy": "steps", "save_steps": 6}
     audited = asynchronous.trainer(folder / "audited", [audit], **settings)
     audited.add_callback(truth := Truth(audited))
-    with pytest.warns(AuditWarning, match="gets rollouts.*no paired movement.*older weights"):
+    with pytest.warns(AuditWarning, match="can have rollouts.*no paired movement.*older weights"):
         audited.train()
     return SimpleNamespace(plain=plain, audited=audited, record=audit.record, truth=truth)
 

@@ -11,13 +11,13 @@ from reward_lens import measure, open_record
 from reward_lens.probe import weights
 from rigs import oracle
 
-zero_ranks = pytest.importorskip("tests.zero_ranks")
+zero, zero_ranks = map(pytest.importorskip, ("rigs.zero", "tests.zero_ranks"))
 STAGES = [f"stage-{stage}" for stage in (1, 2, 3)]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    zero_ranks.launch(folder := tmp_path_factory.mktemp("zero"))
+    zero.launch(zero_ranks.work, folder := tmp_path_factory.mktemp("zero"))
     return folder
 
 
@@ -102,6 +102,9 @@ def test_faults_on_one_rank_and_a_resume_leave_zero_3_unchanged(folder):
     assert weights.digest(load(folder, "faulty")["weights"][-1]) == plain
     record, clean = open_record(folder / "faulty"), open_record(folder / "stage-3")
     assert [fault["part"] for fault in record.events("fault")] == ["probe"]
+    # Two probes were lost, and the next measured across each.
+    assert record.probes.num_rows == 2 and record.probes["step"][-1].as_py() == 4
+    assert record.probes["start"].to_pylist() == [0, record.probes["step"][0].as_py()]
     assert len(record.events("start")) == 2 and record.verify().ok
     assert record.updates.slice(0, 5).equals(clean.updates.slice(0, 5))
     assert record.updates["weights_before"][5] == clean.updates["weights_before"][5]

@@ -36,7 +36,7 @@ def audited(tmp_path, monkeypatch):
         record = audit.record
         assert not record.events("fault") and record.verify().ok
         assert record.rollouts.num_rows == 32 * record.updates.num_rows == 32 * options["max_steps"]
-        return audit, [str(w.message) for w in said if "gets rollouts" in str(w.message)]
+        return audit, [str(w.message) for w in said if "can have rollouts" in str(w.message)]
 
     return run
 

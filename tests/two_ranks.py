@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 import sys
 import warnings
 from pathlib import Path
@@ -22,7 +21,7 @@ from reward_lens.recorder import schedule
 from reward_lens.recorder.language import examiner
 from reward_lens.tap.trl import hearing
 from reward_lens.tap.trl.rollouts import RolloutRows
-from rigs import oracle, sampler
+from rigs import oracle, ranks, sampler
 
 # Three groups of eight on two ranks, so the middle group straddles them.
 SETTINGS = {"per_device_train_batch_size": 12, "max_steps": 16, "learning_rate": 1e-5}
@@ -69,23 +68,17 @@ class WholeWeights(TrainerCallback):
     on_step_end = on_train_begin
 
 
-def failing(owner, name, rank, first, counts=lambda *_: True):
+def failing(owner, name, rank, first, counts=lambda *_: True, times=3):
     original, calls = getattr(owner, name), []
 
     def method(*args, **kwargs):
         if counts(*args):
             calls.append(None)
-            if distributed.get_rank() == rank and first <= len(calls) < first + 3:
+            if distributed.get_rank() == rank and first <= len(calls) < first + times:
                 raise torch.OutOfMemoryError("planted")
         return original(*args, **kwargs)
 
     return mock.patch.object(owner, name, method)
-
-
-def take_turns():
-    """Where cores are few, gloo's thread would preempt the one that it then spins waiting for."""
-    if hasattr(os, "SCHED_BATCH"):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def train(folder, engine, case):
@@ -110,7 +103,7 @@ def train(folder, engine, case):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     folder, engine = Path(sys.argv[1]), sys.argv[2]
-    take_turns()
+    ranks.take_turns()
     distributed.init_process_group("gloo")
     gc.freeze()
     schedule.FEWEST_PROBES = 5

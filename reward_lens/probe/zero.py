@@ -26,7 +26,7 @@ def are_cut(tensors: Iterable[Tensor]) -> bool:
 def is_out_of_reach(tensor: Any) -> bool:
     """Whether its pieces are on a disk, quantised, or repeated in several groups of ranks."""
     return is_cut(tensor) and bool(
-        tensor.ds_tensor.final_location
+        tensor.ds_tensor.final_location == "nvme"
         or tensor.ds_tensor.dtype != tensor.dtype
         or distributed.get_world_size(tensor.ds_process_group) != distributed.get_world_size()
     )

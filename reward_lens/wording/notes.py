@@ -78,11 +78,11 @@ _OF_RECORDING = {
     "fault_passes": "The audit's {part} failed at step {step}: {message}. Recording goes on, and "
     "training is unaffected.",
     "failed": "The audit's {part} failed.",
-    "gives_rollouts": "This run gets rollouts, rewards, advantages, findings and warnings, but no "
-    "update digests, paired movement or budget. {reason}",
-    "gives_digests": "This run gets rollouts, rewards, advantages, findings, warnings and update "
-    "digests, but no paired movement or budget. {reason}",
-    "gives_movement": "This run gets rollouts, rewards, advantages, findings, warnings, update "
+    "gives_rollouts": "This run can have rollouts, rewards, advantages, findings and warnings, "
+    "but no update digests, paired movement or budget. {reason}",
+    "gives_digests": "This run can have rollouts, rewards, advantages, findings, warnings and "
+    "update digests, but no paired movement or budget. {reason}",
+    "gives_movement": "This run can have rollouts, rewards, advantages, findings, warnings, update "
     "digests and paired movement, but no budget. {reason}",
     "disk_full": "The disk refused a write at step {step}: {reason}. Training is unaffected, and "
     "recording goes on as soon as the disk takes writes again.",

@@ -13,6 +13,8 @@ from reward_lens.tap.trl.rollouts import RolloutRows, Store, reward_columns
 from reward_lens.tap.trl.scorer import Group, Parcel, reporting_loop
 from reward_lens.tap.trl.team import Team
 
+MOST_HELD = 64  # groups, so that a trainer that waits on nothing but ties is still warned
+
 
 def require_unstarted(trainer: Any) -> None:
     if trainer.rollout_worker and trainer.rollout_worker._process:
@@ -72,6 +74,8 @@ class Groups:
                     raise RuntimeError(parcel.group)
                 self._arrived.append(group := pickle.loads(parcel.group))
                 self._versions[group.id] = group.version
+        if len(self._arrived) >= MOST_HELD:
+            self.flush()
         return parcel.item
 
     def _get_batch_samples(self, original: Method, *args: Any, **kwargs: Any) -> Any:

@@ -56,7 +56,7 @@ class Use(NamedTuple):
             entropy=_mean(use.entropy for use in uses),
             kl=_mean(use.kl for use in uses),
         )
-        if not all(use.ids for use in uses):
+        if not (uses and all(use.ids for use in uses)):
             return whole
         return whole._replace(
             entropy_coef=uses[-1].entropy_coef,
