@@ -10,6 +10,7 @@ from unittest import mock
 
 from benchmarks.common import rate, scratch
 from reward_lens.importers import follow
+from reward_lens.progress import progress
 from rigs import logs
 
 GROUPS, SIZE, WITHIN = 16, 8, 3
@@ -34,7 +35,7 @@ def run(folder, seed):
 
 if __name__ == "__main__":
     results = []
-    for seed in range(int(sys.argv[1]) if sys.argv[1:] else 200):
+    for seed in progress(range(int(sys.argv[1]) if sys.argv[1:] else 200), "Runs"):
         with scratch() as folder, mock.patch.object(follow, "SETTLED", 0):
             results.append(run(folder, seed))
     waits, false = zip(*results, strict=True)

@@ -20,7 +20,8 @@ def nearest_folder(path: Path) -> Path:
 def spool_beside(path: Path) -> Iterator[IO[bytes]]:
     """An unnamed file. Any write that the disk refuses meanwhile becomes a clear error."""
     try:
-        with SpooledTemporaryFile(IN_MEMORY, buffering=2**18, dir=nearest_folder(path)) as spool:
+        folder = str(nearest_folder(path))
+        with SpooledTemporaryFile(IN_MEMORY, buffering=2**18, dir=folder) as spool:
             yield spool
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -5,6 +5,7 @@ added. If one that it has now reads otherwise, the record goes back to there, as
 """
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -75,6 +76,7 @@ class Follower:
         self.source, self.path, self._on_warning = source, path, on_warning
         self._reading, self._spool, self._alarms = reading, spool, Alarms()
         self._files: list[Growing] = []
+        self._began = time.monotonic()
         self._considered: object = None
         self._recorder: LanguageRecorder | None = None
         self.steps: Summaries = {}
@@ -89,8 +91,8 @@ class Follower:
 
     @property
     def quiet(self) -> float:
-        """For how many seconds no file has changed. 0 until there is one."""
-        return min((file.quiet for file in self._files), default=0.0)
+        """For how many seconds no file has changed or appeared."""
+        return min((file.quiet for file in self._files), default=time.monotonic() - self._began)
 
     def poll(self, is_last: bool = False) -> None:
         """Bring the record up to date, and give any new warnings."""

@@ -21,29 +21,26 @@ class Growing:
 
     Attributes:
         state: What the system said of it, which differs after any write.
-        changed: When that was first seen, by our own clock, since the writer's may differ.
+        quiet: For how many seconds it was seen not to change. The writer's clock may differ.
         cut: Whether it stops short.
     """
 
     path: Path
     state: tuple[int, ...] = ()
-    changed: float = 0.0
+    quiet: float = 0.0
     cut: bool = False
     parts: list[Table] = field(default_factory=list)
+    _changed = 0.0
     _rows = _size = _checksum = 0
-
-    @property
-    def quiet(self) -> float:
-        """For how many seconds it has not changed."""
-        return time.monotonic() - self.changed
 
     def refresh(self, reading: Reading, spool: IO[bytes], is_last: bool) -> None:
         now = self.path.stat()
         # Half a row of CSV can look like a whole one.
         is_early = self.path.suffix.lower() in CSV and not is_last and not self._ends_a_line()
         if (state := (now.st_size, now.st_mtime_ns, now.st_ino, is_early)) == self.state:
+            self.quiet = time.monotonic() - self._changed
             return
-        self.state, self.changed, self.cut = state, time.monotonic(), False
+        self.state, self._changed, self.quiet, self.cut = state, time.monotonic(), 0.0, False
         if is_early:
             self.cut = True
             return

@@ -57,7 +57,7 @@ class Table:
         return len(self.sizes)
 
     def __getitem__(self, index: int) -> Row:
-        self._spool.seek(self._starts[index])
+        self._spool.seek(int(self._starts[index]))
         return Row(*pickle.loads(self._spool.read(int(self.sizes[index]))))
 
     def __iter__(self) -> Iterator[Row]:

@@ -59,7 +59,7 @@ def _ending(prompts: Prompts) -> tuple[Hashable, ...]:
     return tuple(prompt for prompt, _ in groupby(prompts))[-2:]
 
 
-def _recurs_alone(members: list[int], steps: np.ndarray, endings: list[Prompts]) -> bool:
+def _recurs_alone(members: list[int], steps: np.ndarray, endings: Sequence[Prompts]) -> bool:
     """Whether they come at every multiple of a period, and the other batches do not recur so."""
     if len(members) * len(endings[members[0]]) < 4 or not (period := int(steps[members[0]])):
         return False
