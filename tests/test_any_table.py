@@ -46,6 +46,7 @@ def write_csv(file, found):
         lambda s: {"train_step": s.step, "num_steps": len(s.text), "env_step": len(s.text)},
         lambda s: {"trainStep": s.step, "epoch": 0},
         lambda s: {"step": s.step, "_step": s.step},
+        lambda s: {"step": s.step, "task": "graph", "nodes": [1], "columns": ["a"], "data": [[1]]},
         lambda s: {"meta": {"iter": s.step}},
     ],
 )
@@ -60,6 +61,7 @@ def test_the_step_is_found_under_other_names(tmp_path, more):
         (lambda s: {"train_step": s.step, "_step": 7 * s.step}, "Either of", "train_step"),
         (lambda s: {"epoch": s.step}, "'epoch' could be the step", "epoch"),
         (lambda s: {"info": {"round": s.step}}, "'info.round' could be the step", "info.round"),
+        (lambda s: {"step_id": s.step}, "'step_id' could be the step", "step_id"),
         (lambda s: {"t": s.step}, "separate blocks of 4 rows", "t"),
     ],
 )

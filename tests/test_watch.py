@@ -187,6 +187,15 @@ def test_a_file_that_stays_cut_short_is_left_out_and_named(tmp_path, watching, m
     assert sum("stops short" in note for note in open_record(tmp_path / "watched").notes) == 2
 
 
+def test_a_validation_file_that_comes_first_is_not_followed(tmp_path, watching):
+    logs.nemo(tmp_path / "run", [])
+    with watching() as follower:
+        follower.poll()
+        logs.nemo(tmp_path / "run", RUN)
+        follower.finish()
+    assert_as_imported(tmp_path)
+
+
 def test_another_runs_record_is_left_alone(tmp_path, watching):
     logs.verl(tmp_path / "run", RUN)
     with watching() as follower:

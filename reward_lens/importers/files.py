@@ -56,7 +56,7 @@ def read_rows(file: Path, is_header: Callable[[list[str]], bool], skip: int = 0)
         opened: Any = gzip.open if file.suffix.lower() == ".gz" else open
         with opened(file, "rt", encoding="utf-8-sig") as text:
             start = text.read(2**20)
-            if not start.strip():
+            if kind in CSV and not start.strip():
                 raise UnfinishedError(f"{name} is empty.")
             text.seek(0)
             if kind in CSV:

@@ -48,6 +48,7 @@ class Growing:
             self.parts, self._rows = [], 0  # it was written anew, and not added to
         self._size, self._checksum = now.st_size, self._checksum_of(now.st_size)
         self.parts.append(Table(reading.rollouts(self.path, self._new_rows(reading)), spool))
+        self.cut |= not self._rows
 
     def _new_rows(self, reading: Reading) -> Iterator[Row]:
         try:

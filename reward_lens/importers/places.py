@@ -7,6 +7,7 @@ from reward_lens.errors import InputError
 
 _STEP = re.compile(r"(?<![a-z])step[\W_]?(\d+)", re.IGNORECASE)
 _VARYING = re.compile(r"_[0-9a-f]+(?=\.table\.json)|\d+")  # W&B adds a hash to each name
+_NO_TRAINING = ("val_data_step", "logging.jsonl")  # NeMo-RL and ms-swift may write these first
 _IN_A_FOLDER = (
     "completions/completions_*.parquet",
     "completions_*.parquet",
@@ -32,7 +33,12 @@ def find_files(source: Path) -> list[Path]:
     if not source.is_dir():
         return [source] if source.exists() else []
     matches = (
-        [file for ending in ("", ".gz") for file in source.glob(pattern + ending)]
+        [
+            file
+            for ending in ("", ".gz")
+            for file in source.glob(pattern + ending)
+            if not file.name.startswith(_NO_TRAINING)
+        ]
         for pattern in _IN_A_FOLDER
     )
     files = next(filter(None, matches), [])

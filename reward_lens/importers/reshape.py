@@ -13,6 +13,7 @@ Step = Callable[[Row], Iterable[Row]]
 
 SHARED = "(shared row)"  # the column that names the row from which several rollouts were spread
 DEEPEST = 6
+_OF_A_TABLE = {"columns", "data", "index", "_type", "column_types", "ncols", "nrows"}
 _ABSENT = object()
 
 
@@ -29,7 +30,7 @@ def through(steps: Sequence[Step], rows: Iterable[Row]) -> Iterable[Row]:
 def name_cells(row: Row) -> Iterator[Row]:
     """A row for each of `data`, if this is a whole table of `columns` and `data`."""
     names, data = row.cells.get("columns"), row.cells.get("data")
-    if not (isinstance(names, list) and isinstance(data, list)):
+    if not (isinstance(names, list) and isinstance(data, list) and row.cells.keys() <= _OF_A_TABLE):
         yield row
         return
     file = row.place.rsplit(" ", 2)[0]

@@ -35,7 +35,7 @@ _TIME = {*_STEP, "epoch", "round", "batch", "update", "checkpoint", "ckpt", "ver
 _NUMBERING = {"id", "idx", "index", "num", "number", "no"}
 _OF_TRAINING = {
     *("train", "training", "trainer", "global", "gen", "generation", "optimizer", "opt", "rl"),
-    *("policy", "current", "meta", "metadata", "eval"),
+    *("policy", "meta", "metadata", "eval"),
 }
 
 
@@ -48,10 +48,10 @@ def _words(name: str) -> list[str]:
 
 
 def names_the_step(name: str) -> bool:
-    """As "train/global_step" does, and "env_step" or "num_steps" does not."""
+    """As "train/global_step" does, and "env_step" or "step_id", which may count turns, does not."""
     if _folded(name) in ("globalstep", "globalsteps", "trainstep"):
         return True
-    rest = set(_words(name)) - _OF_TRAINING - _NUMBERING
+    rest = set(_words(name)) - _OF_TRAINING
     return len(rest) == 1 and rest <= _STEP
 
 

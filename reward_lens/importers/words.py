@@ -86,4 +86,4 @@ def _after(prompt: Any, completion: Any) -> Any:
 
 
 def _plain(cell: Any) -> str:
-    return "" if cell is None or cell != cell else str(cell)
+    return "" if cell in (None, []) or cell != cell else str(cell)  # NaN is an empty cell

@@ -13,7 +13,7 @@ from reward_lens.importers.formats.trl import SWIFT, TRL
 from reward_lens.importers.formats.verifiers import VERIFIERS
 from reward_lens.importers.formats.verl import VERL
 from reward_lens.importers.imported import Format
-from reward_lens.importers.roles import Roles, names_the_step
+from reward_lens.importers.roles import Roles, is_header, names_the_step
 from reward_lens.importers.table import Row
 
 KNOWN = {each.name: each for each in (TRACES, NEMO, ATROPOS, SWIFT, TRL, VERL, VERIFIERS)}
@@ -42,6 +42,8 @@ def _is_its_own(format: Format, file: Path, first: Row) -> bool:
         return (is_wandb or kind_of(file) in PARQUET) and "group" not in cells
     if kind_of(file) not in JSON:
         return False
+    if format is TRACES:
+        return not is_header(list(cells), {})
     if format is SWIFT:
         return is_wandb or isinstance(cells.get("step", cells.get("gen_step")), list)
     if format is VERIFIERS:
