@@ -166,7 +166,8 @@ def test_a_step_that_proves_to_be_an_evaluation_leaves_the_record(tmp_path, watc
 def test_steps_stay_when_the_trainer_deletes_their_files(tmp_path, watching):
     for step, batch in logs.by("step", RUN):
         logs.prime(tmp_path / "run", batch)
-        shutil.rmtree(tmp_path / f"run/rollouts/step_{step - 2}", ignore_errors=True)
+        if step > 1:  # it keeps the first, as it might every hundredth
+            shutil.rmtree(tmp_path / f"run/rollouts/step_{step - 1}")
         with watching() as follower:
             follower.finish()
     logs.prime(tmp_path / "run", RUN)

@@ -61,7 +61,7 @@ class Layout:
         ]
 
     def summary(self, batch: int) -> dict[str, Any]:
-        """Its sizes, the checksum of its first row, and a digest of all that would be written."""
+        """Its sizes, its first row's file and checksum, and a digest of all that it would write."""
         part = self.batches.rows(batch)
         checksums, groups = self.source.rows.checksums[self._order[part]], self.groups.index[part]
         columns = {"rows": checksums, "groups": groups - groups[0]}
@@ -72,6 +72,7 @@ class Layout:
         return {
             "rollouts": len(checksums),
             "groups": int(groups[-1] - groups[0]) + 1,
+            "file": self.source.rows[int(self._order[part.start])].file,
             "first": int(checksums[0]),
             "digest": digest.hexdigest(16),
         }

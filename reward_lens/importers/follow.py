@@ -81,7 +81,6 @@ class Follower:
         self._recorder: LanguageRecorder | None = None
         self.steps: Summaries = {}
         self.notes: list[Coded] = []
-        self._oldest: dict[int, str] = {}  # the source's first file when each step was written
         self._config: dict[str, Any] = {}
         self._is_known_run = not folders.manifest_of(path)
         if self._is_known_run:
@@ -134,7 +133,6 @@ class Follower:
             raise InputError(f"{self.path} holds a record that watch did not write. Name another.")
         for core in record.events("followed"):
             self.steps[core["step"]], self.notes = core["summary"], core["notes"]
-            self._oldest[core["step"]] = core["oldest"]
         self._config = record.config
         self._is_known_run = not self.steps
 
@@ -162,14 +160,15 @@ class Follower:
         layout.require_groups()
         wanted = {step: layout.summary(batch) for batch, step in enumerate(layout.steps)}
         self._require_same_run(wanted)
-        # A trainer may delete its older files, so the steps before the first of them stay.
+        # A trainer may delete its older files, and their steps stay.
         names = {shown(file.path) for file in self._files}
         own = {
             step: summary
             for step, summary in self.steps.items()
-            if step != held and (step >= layout.steps[0] or self._oldest[step] in names)
+            if step != held and (step >= layout.steps[-1] or summary["file"] in names)
         }
-        differing = (step for step in {*own, *wanted} if own.get(step) != wanted.get(step))
+        differing = [step for step in own if step not in wanted]
+        differing += [step for step in wanted if wanted[step] != self.steps.get(step)]
         first = min(differing, default=max([*self.steps, *wanted]) + 1)
         if any(step >= first for step in self.steps):
             self._close_record()
@@ -194,14 +193,14 @@ class Follower:
             )
 
     def _notes_of(self, layout: Layout) -> list[Coded]:
-        sizes = (sum(each[name] for each in self.steps.values()) for name in ("rollouts", "groups"))
-        return layout.notes(next(sizes), next(sizes), len(self.steps))
+        rollouts = sum(summary["rollouts"] for summary in self.steps.values())
+        groups = sum(summary["groups"] for summary in self.steps.values())
+        return layout.notes(rollouts, groups, len(self.steps))
 
     def _mark(self, layout: Layout, step: int) -> None:
         """Only a step with this entry counts as written."""
-        self.notes, self._oldest[step] = self._notes_of(layout), shown(self._files[0].path)
-        facts = {"summary": self.steps[step], "oldest": self._oldest[step], "notes": self.notes}
-        self._opened().session.note("followed", **facts)
+        self.notes = self._notes_of(layout)
+        self._opened().session.note("followed", summary=self.steps[step], notes=self.notes)
 
     def _warn(self) -> None:
         for about, alert in self._alarms.new_in(Record(self.path)).items():

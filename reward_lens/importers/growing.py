@@ -47,7 +47,12 @@ class Growing:
         if self.path.suffix != ".jsonl" or self._checksum_of(self._size) != self._checksum:
             self.parts, self._rows = [], 0  # it was written anew, and not added to
         self._size, self._checksum = now.st_size, self._checksum_of(now.st_size)
-        self.parts.append(Table(reading.rollouts(self.path, self._new_rows(reading)), spool))
+        try:
+            self.parts.append(Table(reading.rollouts(self.path, self._new_rows(reading)), spool))
+        except InputError:
+            if self.path.stat().st_mtime_ns == now.st_mtime_ns:
+                raise
+            self.parts, self._rows = [], 0  # we may have read half of each of two versions
         self.cut |= not self._rows
 
     def _new_rows(self, reading: Reading) -> Iterator[Row]:
@@ -80,9 +85,7 @@ def refreshed(
         file = by_path.get(path) or Growing(path)
         try:
             file.refresh(reading, spool, is_last)
-        except InputError, FileNotFoundError:
-            if path.exists():
-                raise
-        else:
-            files.append(file)
+        except FileNotFoundError:
+            continue
+        files.append(file)
     return files

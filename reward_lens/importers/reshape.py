@@ -33,10 +33,9 @@ def name_cells(row: Row) -> Iterator[Row]:
     if not (isinstance(names, list) and isinstance(data, list) and row.cells.keys() <= _OF_A_TABLE):
         yield row
         return
-    file = row.place.rsplit(" ", 2)[0]
-    require_distinct(names := list(map(str, names)), file)
+    require_distinct(names := list(map(str, names)), row.file)
     for number, cells in enumerate(data, 1):
-        place = f"{file} row {number}"
+        place = f"{row.file} row {number}"
         if not isinstance(cells, list) or len(cells) != len(names):
             raise InputError(f"{place} needs a cell for each of the {len(names)} columns.")
         yield Row(place, dict(zip(names, cells, strict=True)))

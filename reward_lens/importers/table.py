@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import batched, chain, compress
@@ -22,6 +23,10 @@ ROWS_AT_ONCE = 128
 class Row(NamedTuple):
     place: str  # such as "run.csv line 12"
     cells: dict[str, Any]
+
+    @property
+    def file(self) -> str:
+        return re.sub(r" (line|row|item) \d+(, rollout \d+)*$", "", self.place)
 
 
 class Table:
