@@ -166,7 +166,8 @@ def test_a_step_that_proves_to_be_an_evaluation_leaves_the_record(tmp_path, watc
 def test_steps_stay_when_the_trainer_deletes_their_files(tmp_path, watching):
     for step, batch in logs.by("step", RUN):
         logs.prime(tmp_path / "run", batch)
-        shutil.rmtree(tmp_path / f"run/rollouts/step_{step - 2}", ignore_errors=True)
+        if step > 1:  # it keeps the first, as it might every hundredth
+            shutil.rmtree(tmp_path / f"run/rollouts/step_{step - 1}")
         with watching() as follower:
             follower.finish()
     logs.prime(tmp_path / "run", RUN)
@@ -185,6 +186,15 @@ def test_a_file_that_stays_cut_short_is_left_out_and_named(tmp_path, watching, m
         assert list(follower.steps) == [0, 2]
         follower.finish()
     assert sum("stops short" in note for note in open_record(tmp_path / "watched").notes) == 2
+
+
+def test_a_validation_file_that_comes_first_is_not_followed(tmp_path, watching):
+    logs.nemo(tmp_path / "run", [])
+    with watching() as follower:
+        follower.poll()
+        logs.nemo(tmp_path / "run", RUN)
+        follower.finish()
+    assert_as_imported(tmp_path)
 
 
 def test_another_runs_record_is_left_alone(tmp_path, watching):

@@ -21,36 +21,39 @@ class Growing:
 
     Attributes:
         state: What the system said of it, which differs after any write.
-        changed: When that was first seen, by our own clock, since the writer's may differ.
+        quiet: For how many seconds it was seen not to change. The writer's clock may differ.
         cut: Whether it stops short.
     """
 
     path: Path
     state: tuple[int, ...] = ()
-    changed: float = 0.0
+    quiet: float = 0.0
     cut: bool = False
     parts: list[Table] = field(default_factory=list)
+    _changed = 0.0
     _rows = _size = _checksum = 0
-
-    @property
-    def quiet(self) -> float:
-        """For how many seconds it has not changed."""
-        return time.monotonic() - self.changed
 
     def refresh(self, reading: Reading, spool: IO[bytes], is_last: bool) -> None:
         now = self.path.stat()
         # Half a row of CSV can look like a whole one.
         is_early = self.path.suffix.lower() in CSV and not is_last and not self._ends_a_line()
         if (state := (now.st_size, now.st_mtime_ns, now.st_ino, is_early)) == self.state:
+            self.quiet = time.monotonic() - self._changed
             return
-        self.state, self.changed, self.cut = state, time.monotonic(), False
+        self.state, self._changed, self.quiet, self.cut = state, time.monotonic(), 0.0, False
         if is_early:
             self.cut = True
             return
         if self.path.suffix != ".jsonl" or self._checksum_of(self._size) != self._checksum:
             self.parts, self._rows = [], 0  # it was written anew, and not added to
         self._size, self._checksum = now.st_size, self._checksum_of(now.st_size)
-        self.parts.append(Table(reading.rollouts(self.path, self._new_rows(reading)), spool))
+        try:
+            self.parts.append(Table(reading.rollouts(self.path, self._new_rows(reading)), spool))
+        except InputError:
+            if self.path.stat().st_mtime_ns == now.st_mtime_ns:
+                raise
+            self.parts, self._rows = [], 0  # we may have read half of each of two versions
+        self.cut |= not self._rows
 
     def _new_rows(self, reading: Reading) -> Iterator[Row]:
         try:
@@ -82,9 +85,7 @@ def refreshed(
         file = by_path.get(path) or Growing(path)
         try:
             file.refresh(reading, spool, is_last)
-        except InputError, FileNotFoundError:
-            if path.exists():
-                raise
-        else:
-            files.append(file)
+        except FileNotFoundError:
+            continue
+        files.append(file)
     return files

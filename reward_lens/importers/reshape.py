@@ -13,6 +13,7 @@ Step = Callable[[Row], Iterable[Row]]
 
 SHARED = "(shared row)"  # the column that names the row from which several rollouts were spread
 DEEPEST = 6
+_OF_A_TABLE = {"columns", "data", "index", "_type", "column_types", "ncols", "nrows"}
 _ABSENT = object()
 
 
@@ -29,13 +30,12 @@ def through(steps: Sequence[Step], rows: Iterable[Row]) -> Iterable[Row]:
 def name_cells(row: Row) -> Iterator[Row]:
     """A row for each of `data`, if this is a whole table of `columns` and `data`."""
     names, data = row.cells.get("columns"), row.cells.get("data")
-    if not (isinstance(names, list) and isinstance(data, list)):
+    if not (isinstance(names, list) and isinstance(data, list) and row.cells.keys() <= _OF_A_TABLE):
         yield row
         return
-    file = row.place.rsplit(" ", 2)[0]
-    require_distinct(names := list(map(str, names)), file)
+    require_distinct(names := list(map(str, names)), row.file)
     for number, cells in enumerate(data, 1):
-        place = f"{file} row {number}"
+        place = f"{row.file} row {number}"
         if not isinstance(cells, list) or len(cells) != len(names):
             raise InputError(f"{place} needs a cell for each of the {len(names)} columns.")
         yield Row(place, dict(zip(names, cells, strict=True)))
