@@ -54,9 +54,8 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in re.sub(
-                "[?,]", "", target.read_text().lower()
-            )
+            text = re.sub("[?,]", "", target.read_text().lower())
+            assert f"# {anchor.replace('-', ' ')}\n" in text
 
 
 def test_the_format_pages_verifier_agrees_with_ours_and_can_fail(names):

@@ -1,7 +1,7 @@
 """Estimates with intervals, and the bootstrap and jackknife that give some of them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -104,18 +104,31 @@ def block_bootstrap(series: np.ndarray, statistic: Callable[..., np.ndarray]) ->
     return Estimate.of(value, np.nanvar(draws) * count / max(count - 1, 1), count - 1)
 
 
-def jackknife_ratio(sums: np.ndarray, replicates: np.ndarray) -> Estimate:
+def jackknife_ratio(
+    sums: np.ndarray, replicates: np.ndarray, other: Sequence[Estimate] = ()
+) -> Estimate:
     """top / bottom, given both for all the data and with each block left out in turn.
 
-    Unknown unless the bottom is positive in every replicate. The ratio is expected to be 1. An
-    estimate near 0 hides the bottom's noise, so the error is at least what it would be at 1.
+    Unknown unless the bottom is positive in every replicate. The interval is Fieller's: each r at
+    which top − r·bottom may be 0. It is open at one end or both if the bottom may be 0.
+
+    Args:
+        other: Further errors of the top.
     """
-    if not (sums[1] > 0 and np.all(replicates[:, 1] > 0)):
+    (top, bottom), blocks = sums.tolist(), len(replicates)
+    if not (bottom > 0 and np.all(replicates[:, 1] > 0)):
         return UNKNOWN
-    dof = len(replicates) - 1
-    tops, bottoms = replicates.T
-    own, at_one = float(np.var(tops / bottoms)), float(np.var(tops - bottoms) / sums[1] ** 2)
-    return Estimate.of(sums[0] / sums[1], dof * max(own, at_one), dof)
+    (upper, shared), (_, lower) = (np.cov(replicates.T) * blocks).tolist()
+    ratio, more = top / bottom, [error.stderr**2 for error in other]
+    variances = np.array([max(upper - 2 * ratio * shared + ratio**2 * lower, 0), *more])
+    dof = satterthwaite(variances, np.array([blocks - 1, *(error._dof for error in other)]))
+    limit = t_quantile(0.975, dof) ** 2
+    a, b = bottom**2 - limit * lower, top * bottom - limit * shared
+    room = b**2 - a * (top**2 - limit * (upper + sum(more)))
+    ends = [(b + sign * math.sqrt(room)) / a for sign in (-1, 1)] if 0 < room < math.inf else []
+    low = max((end for end in ends if end <= ratio), default=-math.inf)
+    high = min((end for end in ends if end >= ratio), default=math.inf)
+    return Estimate(ratio, math.sqrt(variances.sum()) / bottom, low, high, dof)
 
 
 def percentile_bootstrap(values: np.ndarray, draws: int = 5000) -> Estimate:

@@ -1,5 +1,6 @@
 """One row of the probes table, as arrays."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -43,6 +44,13 @@ class Probe:
         self.weights = self.is_scored / self.chance
         if importance is not None:
             self.weights *= importance[self.rows]
+
+    def evened(self) -> Probe:
+        """With equal weights on the scored rollouts. That is biased, and far less noisy."""
+        even = copy.copy(self)
+        vars(even).pop("gain", None)
+        even.weights = self.weights * self.chance / (self.is_scored.mean() or 1)
+        return even
 
     def has(self, name: str) -> bool:
         return self._row[name].is_valid

@@ -43,7 +43,7 @@ class Forces:
         rows: The fresh rollouts that each span's kernel covers.
         metrics: G_t = Φ′ᵀ K Φ / (m m′).
         pushes: The response to the plain policy gradient, and then to each reward's part of it.
-        direct: η·β.
+        selection, direct: η·S and η·β.
     """
 
     def __init__(self, run: Run, probes: Sequence[Probe]) -> None:
@@ -71,7 +71,8 @@ class Forces:
         self.metrics, self.observed = np.array(metrics), np.array(observed)
         self.pushes = from_groups(pushes)
         self.inverse, self.windows = self._inverses(), self._windows()
-        self.direct = np.matvec(self.inverse, np.array(selection))
+        self.selection = np.array(selection)
+        self.direct = np.matvec(self.inverse, self.selection)
 
     @cached_property
     def predicted(self) -> np.ndarray:

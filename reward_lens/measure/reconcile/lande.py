@@ -21,7 +21,6 @@ from reward_lens.stats.estimates import (
     block_bootstrap,
     block_labels,
     jackknife_ratio,
-    satterthwaite,
 )
 from reward_lens.stats.groups import Groups
 from reward_lens.wording import books as wording
@@ -70,7 +69,7 @@ class Lande(Result):
 class Regression(NamedTuple):
     slope: Estimate
     predicted: np.ndarray  # in units of each feature's spread
-    squares: float  # the slope's denominator
+    leverage: np.ndarray  # the slope's change for each unit that a span moves a feature
 
 
 def paired_lande(forces: Forces, loss_terms: Sequence[Force] = ()) -> Lande:
@@ -81,22 +80,27 @@ def paired_lande(forces: Forces, loss_terms: Sequence[Force] = ()) -> Lande:
     if (count := int(kept.sum())) < FEWEST_SPANS:
         reason = say("few_independent", fewest=FEWEST_SPANS, warm_up=WARM_UP, count=count)
         return absent(reason, count)
+    # Both sides see the update through the same rollouts, so any of them will do. A loss term's
+    # part is of the whole batch.
+    if not loss_terms and any(probe.chance.min() < 1 for probe in forces.probes):
+        forces = Forces(run, [probe.evened() for probe in forces.probes])
     selected = momentum.stepped(run, _clipped_selection(run, forces.basis))
-    direct = np.matvec(forces.inverse, _by_span(forces, selected))
     moved = forces.observed - sum(_by_span(forces, term.steps()) for term in loss_terms)
-    observed = divide(moved[kept], run.spread)
-    fit, raw = (_corrected_fit(forces, kept, beta, observed) for beta in (direct, forces.direct))
+    fit, raw = (
+        _fit(forces, kept, selection, moved, loss_terms)
+        for selection in (_by_span(forces, selected), forces.selection)
+    )
     if math.isnan(fit.slope.value):
         return absent(say("unclear_metric"), count)
-    slope, null = _widened(forces, kept, fit, loss_terms), _null(forces, kept, fit)
+    null = _null(forces, kept, fit)
     return Lande(
-        slope=slope,
-        raw_slope=_widened(forces, kept, raw, loss_terms),
+        slope=fit.slope,
+        raw_slope=raw.slope,
         null=null,
-        p_value=float(special.ndtr(-divide(np.array(slope.value), null.stderr))),
+        p_value=float(special.ndtr(-divide(np.array(fit.slope.value), null.stderr))),
         independent=True,
         spans=count,
-        _points=np.stack([fit.predicted, observed]),
+        _points=np.stack([fit.predicted, divide(moved[kept], run.spread)]),
     )
 
 
@@ -104,34 +108,40 @@ def _by_span(forces: Forces, by_update: np.ndarray) -> np.ndarray:
     return np.diff(running_total(by_update)[forces.updates], axis=1)[:, 0]
 
 
-def _corrected_fit(
-    forces: Forces, kept: np.ndarray, direct: np.ndarray, observed: np.ndarray
+def _fit(
+    forces: Forces,
+    kept: np.ndarray,
+    selection: np.ndarray,
+    moved: np.ndarray,
+    terms: Sequence[Force],
 ) -> Regression:
-    """Σ x·y / Σ |x|² for x = G·β, with each feature scaled by its spread.
+    """Σ S·y / Σ S·x for x = G·C⁺·S, with each feature scaled by its spread.
 
-    Noise in G adds to |x|², and would pull the slope towards 0. Products of predictions from
-    different probes' G_t leave it out. Each block of probes is then dropped in turn, both as spans
-    and as sources of G, so that the interval counts that noise as well.
+    S is an instrument for x. Noise in G then only averages out, where in Σ |x|² it would add up.
+    Each block of probes is dropped in turn, both as spans and as sources of G, so that the interval
+    counts that noise as well.
     """
-    blocks = _blocks(forces)
-    each = divide(forces.each_prediction(direct)[kept], forces.run.spread)
-    squares = np.vecdot(each, each)
+    spread, blocks = forces.run.spread, _blocks(forces)
+    weights = divide(selection[kept], spread**2)
+    each = forces.each_prediction(np.matvec(forces.inverse, selection))[kept]
+    tops, bottoms = np.vecdot(weights, moved[kept]), np.matvec(each, weights)
     is_source, own = forces.windows.is_source[kept], blocks[kept]
     offsets = blocks[forces.windows.near[kept]] - own[:, None]
 
     def sums(used: np.ndarray) -> np.ndarray:
         """Each span's part in the top and the bottom, with G from these sources."""
-        count, totals = used.sum(1), np.vecmat(used, each)
-        top = divide(np.vecdot(totals, observed), count * (count > 1))
-        bottom = divide(np.vecdot(totals, totals) - np.vecdot(used, squares), count * (count - 1))
-        return np.column_stack([top, bottom])
+        count = used.sum(1)
+        return np.column_stack([tops * (count > 0), divide(np.vecdot(used, bottoms), count)])
 
     whole, losses = sums(is_source), np.zeros((blocks[-1] + 1, 2))
     for offset in np.union1d(offsets, 0):
         lost = whole - sums(is_source & (offsets != offset)) if offset else whole
         np.add.at(losses, (own + offset).clip(0, blocks[-1]), lost)
-    total, predicted = whole.sum(0), each.sum(1) / is_source.sum(1)[:, None]
-    return Regression(jackknife_ratio(total, total - losses), predicted, total[1])
+    total = whole.sum(0)
+    unprobed = [term.unprobed(_by_update(forces, kept, weights)) for term in terms]
+    predicted = divide(each.sum(1) / is_source.sum(1)[:, None], spread)
+    slope = jackknife_ratio(total, total - losses, unprobed)
+    return Regression(slope, predicted, divide(weights, total[1]))
 
 
 def _blocks(forces: Forces) -> np.ndarray:
@@ -140,16 +150,11 @@ def _blocks(forces: Forces) -> np.ndarray:
     return np.arange(spans) * count // spans
 
 
-def _widened(forces: Forces, kept: np.ndarray, fit: Regression, terms: Sequence[Force]) -> Estimate:
-    """With the error of taking a loss term's few probes for all the updates."""
+def _by_update(forces: Forces, kept: np.ndarray, by_span: np.ndarray) -> np.ndarray:
     edges = np.zeros((len(forces.run.updates) + 1, len(forces.run.names)))
-    leverage = divide(fit.predicted, forces.run.spread * fit.squares)
-    edges[forces.updates[kept, 0]] += leverage
-    edges[forces.updates[kept, 1]] -= leverage
-    errors = [fit.slope, *(term.unprobed(edges.cumsum(0)[:-1]) for term in terms)]
-    variances = np.array([error.stderr**2 for error in errors])
-    dof = satterthwaite(variances, np.array([error._dof for error in errors]))
-    return Estimate.of(fit.slope.value, variances.sum(), dof)
+    edges[forces.updates[kept, 0]] += by_span
+    edges[forces.updates[kept, 1]] -= by_span
+    return edges.cumsum(0)[:-1]
 
 
 def _null(forces: Forces, kept: np.ndarray, fit: Regression) -> Estimate:
@@ -161,7 +166,7 @@ def _null(forces: Forces, kept: np.ndarray, fit: Regression) -> Estimate:
     groups = Groups(run.groups.index[row])
     dof = np.bincount(span[groups.starts], groups.sizes - 1)
     presence = run.presence[run.by_step.index[run.groups.index[[each[0] for each in rows]]]]
-    leverage = divide(fit.predicted, run.spread * fit.squares * presence * dof[:, None])
+    leverage = divide(fit.leverage, presence * dof[:, None])
     weight = np.vecdot(run.centred[row], leverage[span])
     squares = groups.sum(groups.centre(gain) ** 2) * groups.sum(weight**2)
     return Estimate.of(0, divide(squares, groups.sizes - 1).sum())
