@@ -35,7 +35,7 @@ TERMS = {"beta": 0.1, "top_entropy_quantile": 0.5, "max_steps": 8}
 OWN = {
     "hidden": {"kind": oracle.HiddenLoss, "max_steps": 8},
     "terms": TERMS,
-    "experts": {"use_vllm": True, "max_steps": 4},
+    "experts": {"use_vllm": True, "max_steps": 4, "num_iterations": 1},
 }
 
 
