@@ -127,8 +127,8 @@ class TrlTap:
             with self.team.recording():
                 if pieces:
                     session.add_rows("probes", prober.joined(pieces))
-                uses = self.team.distinct(uses)
-                use = Use.joined(list(chain(*uses)), len(uses))
+                distinct = self.team.distinct(uses)
+                use = Use.joined(list(chain(*distinct)), len(distinct))
                 self._update = use.columns() | {
                     "learning_rate": optimizer.learning_rate(self.trainer.optimizer),
                     "kl_coef": settings.kl_coefficient(self.trainer),

@@ -58,11 +58,9 @@ class Groups:
     def _columns(self, group: Group) -> dict[str, list[Any]]:
         kept = slice(None if self._has_own_rewards else -1)
         names, scores = settings.distinct(group.reward_names), group.generation.rewards.tolist()
-        return (
-            self._rows.words(group.generation)
-            | {"masked": group.masked, "advantage": group.advantages}
-            | reward_columns(names[kept], scores[kept], [1.0] * len(names[kept]))
-        )
+        columns = self._rows.words(group.generation)
+        columns["masked"], columns["advantage"] = group.masked, group.advantages
+        return columns | reward_columns(names[kept], scores[kept], [1.0] * len(names[kept]))
 
     def _get(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         parcel = original(*args, **kwargs)

@@ -40,7 +40,7 @@ def trl_loss(trainer: Any) -> Any:
     """TRL's `_compute_loss`, if each override of the loss goes on to call the one beneath it."""
     for kind in type(trainer).__mro__:
         if _is_trls(kind) and "_compute_loss" in vars(kind):
-            return kind._compute_loss
+            return vars(kind)["_compute_loss"]
         for method in _LOSS_METHODS & vars(kind).keys():
             code = getattr(inspect.unwrap(vars(kind)[method]), "__code__", None)
             if not (code and _LOSS_METHODS.intersection(code.co_names)):

@@ -149,7 +149,7 @@ class RolloutRows:
 def reward_columns(
     names: Sequence[str], scores: Sequence[list[float]], weights: Sequence[float]
 ) -> dict[str, list[Any]]:
-    columns = {}
+    columns: dict[str, list[Any]] = {}
     for name, column, weight in zip(names, scores, weights, strict=True):
         columns |= {REWARD + name: column, WEIGHT + name: [weight] * len(column)}
     return columns
