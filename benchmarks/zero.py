@@ -19,19 +19,23 @@ def work(folder):
         zero.train(folder, str(stage), stage, AuditCallback(folder / str(stage)), **settings)
 
 
+def coverage(folder, stage):
+    exact = oracle.Exact().changes(torch.load(folder / f"{stage}.pt")["weights"][:-1])
+    moved = measure.movement(folder / str(stage), oracle.FEATURES)
+    steps = [
+        span.change.low <= change <= span.change.high
+        for name, changes in exact.items()
+        for change, span in zip(changes, moved[name].spans, strict=True)
+    ]
+    totals = [moved[n].paired.low <= exact[n].sum() <= moved[n].paired.high for n in exact]
+    return (
+        f"ZeRO-{stage}: intervals hold {np.mean(steps):.1%} of {len(steps)} steps' changes "
+        f"and {sum(totals)} of {len(totals)} totals"
+    )
+
+
 if __name__ == "__main__":
     with scratch() as folder:
         zero.launch(work, folder)
-        for stage in STAGES:
-            exact = oracle.Exact().changes(torch.load(folder / f"{stage}.pt")["weights"][:-1])
-            moved = measure.movement(folder / str(stage), oracle.FEATURES)
-            steps = [
-                span.change.low <= change <= span.change.high
-                for name, changes in exact.items()
-                for change, span in zip(changes, moved[name].spans, strict=True)
-            ]
-            totals = [moved[n].paired.low <= exact[n].sum() <= moved[n].paired.high for n in exact]
-            print(
-                f"ZeRO-{stage}: intervals hold {np.mean(steps):.1%} of {len(steps)} steps' changes "
-                f"and {sum(totals)} of {len(totals)} totals"
-            )
+        lines = [coverage(folder, stage) for stage in STAGES]
+    print(*lines, sep="\n")
