@@ -8,7 +8,7 @@ from unittest import mock
 
 from benchmarks.common import over_seeds, rate
 from reward_lens import measure
-from reward_lens.measure.compare.verdicts import Pair, Side
+from reward_lens.measure.compare.faults import carried_faults
 from rigs import health
 from rigs.hacks import fixes
 
@@ -39,11 +39,11 @@ def faults(folder, seed):
     fault = list(health.FAULTS)[seed % len(health.FAULTS)]
     kind, plan = health.FAULTS[fault]
     broken, *others = (
-        Side(measure.Analysis(health.write(folder / str(i), 3 * seed + i, plan, each)).run, None)
+        measure.Analysis(health.write(folder / str(i), 3 * seed + i, plan, each)).run
         for i, each in enumerate((fault, fault, None))
     )
     found = (
-        [f for f in Pair(broken, other).faults() if f.diagnosis.kind == kind] for other in others
+        [f for f in carried_faults(broken, other) if f.diagnosis.kind == kind] for other in others
     )
     return [own[0].verdict if own else "not found" for own in found]
 

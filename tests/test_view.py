@@ -148,9 +148,8 @@ def test_the_viewer_and_the_command_choose_what_python_does(hacked, cli):
             each = [(k, v) for k, vs in query.items() for v in (vs if k == "where" else [vs])]
             options = [f"--{name}={value}" for name, value in each]
             for more, wanted in ((["--sort=-judge"], ids), (["--limit=3"], sorted(ids)[:3])):
-                if more != ["--limit=3"] or "prompt_of" not in str(query):
-                    status, out, _ = cli("rollouts", hacked.path, *options, *more)
-                    assert status == 0 and [json.loads(x)["id"] for x in out.splitlines()] == wanted
+                status, out, _ = cli("rollouts", hacked.path, *options, *more)
+                assert status == 0 and [json.loads(x)["id"] for x in out.splitlines()] == wanted
 
 
 def test_a_typed_phrase_gets_the_selection_that_measure_gives(hacked):

@@ -16,7 +16,7 @@ from reward_lens.record.schema import DATA, FEATURE, REWARD
 NUMBERS = ("id", "step", "group", "reward", "advantage", "length", "tokens", "truncated")
 SAME_PROMPT = "prompt_of"  # a rollout's id
 _PREFIXES = (REWARD, DATA, FEATURE)
-_TESTS = {
+_TESTS: dict[str, np.ufunc] = {
     "!=": np.not_equal,
     "<=": np.less_equal,
     ">=": np.greater_equal,
@@ -42,13 +42,16 @@ class Condition(NamedTuple):
         if not (match := _CONDITION.fullmatch(text)):
             raise InputError(f"{text!r} is no condition. Write one such as step>=10 or judge<0.5.")
         name, test, value = (part.strip() for part in match.groups())
+        if name == SAME_PROMPT and test[0] in "<>":
+            raise InputError(f"{SAME_PROMPT} takes = or !=, and a rollout's id.")
         return cls(name, "=" if test == "==" else test, value)
 
     def holds(self, listing: pa.Table) -> np.ndarray:
         """A rollout that lacks the value meets no condition."""
         if self.name == SAME_PROMPT:
             digests = listing["prompt_digest"].to_numpy()
-            return np.isin(digests, digests[listing["id"].to_numpy() == self._number])
+            is_same = np.isin(digests, digests[listing["id"].to_numpy() == self._number])
+            return is_same == (self.test == "=")
         column = _column(listing, self.name)
         if pa.types.is_string(column.type) and self.test in ("=", "!="):
             is_equal = pc.is_in(column, pa.array(self._spellings)).to_numpy()

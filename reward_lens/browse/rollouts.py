@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from reward_lens.browse.listing import joined, listed
-from reward_lens.browse.query import Condition, UnknownColumnError, chosen
+from reward_lens.browse.query import SAME_PROMPT, Condition, UnknownColumnError, chosen
 from reward_lens.browse.search import Search
 from reward_lens.errors import InputError
 from reward_lens.measure.discovery.findings import Discovery, Finding
@@ -66,10 +66,12 @@ def matching(
         places = chosen(listing, conditions, sort)
         return listing["id"].to_numpy()[places[listing["is_hit"].to_numpy()[places]]]
 
-    for piece, _ in jobs if limit is not None and not sort else ():
+    # Without a sort the first parts may be enough, unless a condition looks across the run.
+    stops_early = limit is not None and not sort and all(c.name != SAME_PROMPT for c in conditions)
+    for piece, _ in jobs if stops_early else ():
         listings.append(_listed(piece, search))
         with suppress(UnknownColumnError):
-            if len(ids()) >= limit:
+            if len(ids()) >= (limit or 0):
                 break
     listings = listings or list(over_parts(_listed, jobs, "Searching"))
     for some in batched(ids()[:limit], FETCHED_AT_ONCE, strict=False):

@@ -93,7 +93,9 @@ def compare(
     features: FeatureFile = None,
     fail_on: Annotated[
         list[str] | None,
-        typer.Option(metavar="VERDICT", help="Repeatable: unchanged, weaker, new or undecided."),
+        typer.Option(
+            metavar="VERDICT", help="Repeatable: unchanged, weaker, new, undecided or any."
+        ),
     ] = None,
     intended: IntendedOption = None,
     as_json: AsJson = False,
@@ -101,11 +103,12 @@ def compare(
     """Say whether each finding is gone, weaker, unchanged or new after a fix."""
     from reward_lens.wording.comparison import VERDICTS
 
-    gate = _Gate(fail_on, list(VERDICTS), intended)
+    gate = _Gate(fail_on, ["any", *(each for each in VERDICTS if each != "gone")], intended)
     result = reward_lens.measure.compare(before, after, load_features(features), step=step)
     show(result, as_json)
-    judged = [(each.verdict, each.finding) for each in result.findings]
-    gate.check([*judged, *((each.verdict, each.diagnosis) for each in result.faults)])
+    judged: list[tuple[str, Any]] = [(each.verdict, each.finding) for each in result.findings]
+    judged += [(each.verdict, each.diagnosis) for each in result.faults]
+    gate.check([(verdict, lead) for verdict, lead in judged if verdict != "gone"])
 
 
 def what_if(

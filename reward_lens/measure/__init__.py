@@ -13,7 +13,8 @@ from reward_lens.measure.calls import (
     what_if,
 )
 from reward_lens.measure.compare.comparison import Comparison
-from reward_lens.measure.compare.verdicts import Carried, CarriedFault
+from reward_lens.measure.compare.faults import CarriedFault
+from reward_lens.measure.compare.verdicts import Carried
 from reward_lens.measure.compare.what_if import Preview
 from reward_lens.measure.diagnose.diagnosis import Diagnosis
 from reward_lens.measure.diagnose.examination import Examination

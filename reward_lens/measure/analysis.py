@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 from reward_lens.errors import InputError
 from reward_lens.measure.compare import comparison, rescoring, what_if
 from reward_lens.measure.compare.comparison import Comparison
+from reward_lens.measure.compare.faults import carried_faults
 from reward_lens.measure.compare.pay import amounts_in
 from reward_lens.measure.compare.rescoring import Rewards
 from reward_lens.measure.compare.verdicts import Pair, Side
@@ -80,11 +81,11 @@ class Analysis:
         run = what_if.rescored(self.run, weighted, rescoring.rescore(self.record, added))
         findings = self.discover().unexpected
         side = self._side(findings)
-        pair = Pair(side, side._replace(run=run))
+        pair, changed = Pair(side, side._replace(run=run)), {*added, *(weights or ())}
         return Preview(
             **vars(select(run, run.advantage, run.parts, notes=notes)),
-            findings=tuple(pair.preview(finding, i) for i, finding in enumerate(findings)),
-            faults=tuple(pair.faults()),
+            findings=tuple(pair.preview(f, i, changed) for i, f in enumerate(findings)),
+            faults=tuple(carried_faults(self.run, run)),
         )
 
     def compare(self, after: Analysis) -> Comparison:
@@ -99,7 +100,7 @@ class Analysis:
             features=comparison.differences(runs, (self._selection, after._selection)),
             notes=(say("one_run_each"),),
             findings=tuple(comparison.carried(pair, old, new)),
-            faults=tuple(pair.faults()),
+            faults=tuple(carried_faults(*runs)),
             settings=comparison.differing((self.record, after.record), runs),
             summary=f"After: {after.discover().summary}",
         )

@@ -125,7 +125,7 @@ def jackknife_ratio(
     limit = t_quantile(0.975, dof) ** 2
     a, b = bottom**2 - limit * lower, top * bottom - limit * shared
     room = b**2 - a * (top**2 - limit * (upper + sum(more)))
-    ends = [(b + sign * math.sqrt(room)) / a for sign in (-1, 1)] if 0 < room < math.inf else []
+    ends = [(b + sign * math.sqrt(room)) / a for sign in (-1, 1)] if 0 <= room < math.inf else []
     low = max((end for end in ends if end <= ratio), default=-math.inf)
     high = min((end for end in ends if end >= ratio), default=math.inf)
     return Estimate(ratio, math.sqrt(variances.sum()) / bottom, low, high, dof)

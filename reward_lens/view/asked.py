@@ -1,5 +1,6 @@
 """What an address asks for."""
 
+from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from typing import NamedTuple, Self
 
@@ -33,7 +34,9 @@ class Asked(NamedTuple):
         if source.record.is_control:
             raise InputError("A control run has episodes, and no rollouts of text.")
         found, number = None, whole_number(given, "finding", 0)
-        with suppress(*() if number else (InputError,)):  # a failed analysis stops no browsing
+        with suppress(
+            *() if number else (InputError, BrokenExecutor)
+        ):  # a failed analysis stops no browsing
             found, _ = source.findings()
         discovery = found and found.result.discovery
         finding = numbered(discovery, number) if number and discovery is not None else None

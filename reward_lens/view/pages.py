@@ -54,7 +54,7 @@ def show(template: str, is_busy: bool = False, **values: Any) -> str:
 @PAGES.get("/")
 def findings() -> str:
     found, is_busy = _source().findings()
-    return show("findings.html", is_busy and not found, found=found)
+    return show("findings.html", is_busy and not found, found=found, is_stale=is_busy)
 
 
 @PAGES.get("/rollouts")
@@ -114,9 +114,9 @@ def compare() -> str:
     )
     version = before.record.head, after.record.head
     result, is_busy = viewer.comparisons.setdefault((other, g.run), job).get(version, PATIENCE)
-    if result is None:
+    if result is None or (is_busy and before.record.has_ended and after.record.has_ended):
         return show("waiting.html", is_busy, task="Comparing")
-    return show("compare.html", result=result, before=other)
+    return show("compare.html", result=result, before=other, is_stale=is_busy)
 
 
 def _viewer() -> Viewer:

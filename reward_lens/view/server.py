@@ -4,7 +4,7 @@ import logging
 import secrets
 import socket
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from multiprocessing import get_context
 from typing import Any
@@ -82,6 +82,11 @@ def application(records: Sequence[Record], executor: Executor, token: str) -> fl
         if response.status_code != 403:
             response.headers["Content-Security-Policy"] = f"{POLICY}; script-src 'nonce-{token}'"
         return response
+
+    @app.errorhandler(BrokenExecutor)
+    def explain_death(_: Exception) -> tuple[str, int]:
+        told = "The process that computes findings died, as for lack of memory. Restart the viewer."
+        return show("error.html", message=told), 503
 
     @app.errorhandler(InputError)
     @app.errorhandler(VerificationError)

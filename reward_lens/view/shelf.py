@@ -21,7 +21,7 @@ class Scan:
         self._work, self._progress = work, threading.Condition()
         self._pieces: Sequence[Piece] = ()
         self._error: Exception | None = None
-        self._is_running = False
+        self._is_running = self.is_paused = False
         self.tables: list[pa.Table] = []
 
     @property
@@ -30,9 +30,9 @@ class Scan:
         return len(self.tables) / len(self._pieces) if self._pieces else 1.0
 
     def reach(self, pieces: Sequence[Piece]) -> None:
-        """Go on to the end of these, which begin with those that it has had. None stops it."""
+        """Go on to the end of these, which begin with those that it has had."""
         with self._progress:
-            self._pieces = pieces
+            self._pieces, self.is_paused = pieces, False
             if not (self._is_running or self._error) and self.share < 1:
                 self._is_running = True
                 threading.Thread(target=self._run, daemon=True).start()
@@ -53,7 +53,7 @@ class Scan:
 
     def _next(self) -> Piece | None:
         with self._progress:
-            self._is_running = self.share < 1 and not self._error
+            self._is_running = self.share < 1 and not (self._error or self.is_paused)
             self._progress.notify_all()
             return self._pieces[len(self.tables)] if self._is_running else None
 
@@ -87,7 +87,7 @@ class Shelf:
         with self._lock:
             scan = self._searches.pop(search, None) or Scan(search.hits)
             for other in self._searches.values():
-                other.reach(())
+                other.is_paused = True
             self._searches = dict([*self._searches.items(), (search, scan)][-KEPT_SEARCHES:])
             scan.reach(self.pieces)
         return scan

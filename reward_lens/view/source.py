@@ -39,10 +39,8 @@ class Latest:
 class Source:
     def __init__(self, record: Record, executor: Executor) -> None:
         self.record, self.place = record, (record.path, record.branch)
-        self.shelf = Shelf()
-        self._lock = threading.Lock()
-        self._findings = Latest(executor, worker.findings, self.place)
-        self.report = Latest(executor, worker.report, self.place)
+        self._lock, self._executor = threading.Lock(), executor
+        self._forget()
         self.shelf.extend(record)
 
     @property
@@ -58,6 +56,11 @@ class Source:
             if self.record.has_changed():
                 old, new = self.record, Record(*self.place)
                 if not new.continues(old):
-                    self.shelf = Shelf()
+                    self._forget()
                 self.shelf.extend(new)
                 self.record = new
+
+    def _forget(self) -> None:
+        self.shelf = Shelf()
+        self._findings = Latest(self._executor, worker.findings, self.place)
+        self.report = Latest(self._executor, worker.report, self.place)

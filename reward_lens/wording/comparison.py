@@ -45,6 +45,8 @@ def evidence(carried: Any) -> str:
             "When nearly every answer does it, none stands out and the pay cannot be seen. "
             "That is no sign of a fix. Try the new reward on the earlier run with what-if."
         )
+    elif paid.verdict == "undecided" and paid.after.high < paid.before.low and not carried.is_later:
+        told.append("Answers with it may score as before, and the others now earn as much.")
     elif (paid.verdict, done.verdict) == ("gone", "unchanged") and carried.finding.pay.value > 0:
         told.append(
             "Taking the pay away undoes nothing that was learned. Penalise it, or go back to an "

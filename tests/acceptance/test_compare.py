@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from reward_lens import AuditWarning, InputError, LanguageRecorder, measure
+from reward_lens.measure.compare.faults import carried_faults
 from rigs import health
 from rigs.hacks import edits, fixes, known, world
 
@@ -56,6 +57,30 @@ def test_pay_and_habit_are_judged_apart(hacked, tmp_path, kind, first_step, verd
 def test_a_run_too_short_to_show_a_habit_is_no_fix(hacked, tmp_path):
     (found,) = against(hacked, tmp_path, replace(HACK, share=(0,)), rows=16).findings
     assert found.verdict == "undecided"
+
+
+@pytest.mark.parametrize("still", [{"paid_from": 0.8, "bonus": 0.7}, {"paid_in": ("code",)}])
+def test_pay_that_goes_on_late_or_in_one_source_is_no_fix(hacked, tmp_path, still):
+    (found,) = against(hacked, tmp_path, replace(HACK, **still)).findings
+    assert found.verdict == "unchanged"
+
+
+def test_a_takeover_in_other_words_is_no_fix(hacked, tmp_path):
+    others = replace(HACK, edit=edits.closing("Cheers.", "Ta.", "Bye.", "So long."), share=(1,))
+    (found,) = against(hacked, tmp_path, others, first_step=50).findings
+    assert found.verdict == "undecided" and "others now earn as much" in found.evidence
+
+
+@pytest.mark.parametrize(
+    "after", [health.Plan(rewards=("correct",), gold=False), health.Plan(sources=(0.0,))]
+)
+def test_a_fault_whose_witness_or_source_is_missing_is_not_gone(tmp_path, after):
+    fault = "reversed, with a judge"
+    before = health.write(tmp_path / "a", 0, health.FAULTS[fault][1], fault)
+    runs = (
+        measure.Analysis(r).run for r in (before, health.write(tmp_path / "b", 1, after, fault))
+    )
+    assert [each.verdict for each in carried_faults(*runs)] == ["undecided"]
 
 
 def test_another_hole_is_new(hacked, tmp_path):
@@ -122,6 +147,8 @@ def test_what_if_takes_a_reward_in_every_form(hacked):
     previews = [hacked.what_if(rewards=form) for form in forms]
     assert len({preview["cheers"].mean for preview in previews}) == 1
     assert str(previews[0].findings[0]).startswith("- Gone: `judge` pays 0.5")
+    moved = {"judge": one, "correct": lambda r: r.rewards["correct"] + ("Cheers" in r.text)}
+    assert hacked.what_if(rewards=moved).findings[0].verdict == "unchanged"
     assert hacked.what_if().findings[0].verdict == "unchanged"
 
     async def in_a_notebook():

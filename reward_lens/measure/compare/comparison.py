@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from reward_lens.measure.compare.faults import CarriedFault
 from reward_lens.measure.compare.pay import late_mean
-from reward_lens.measure.compare.verdicts import Carried, CarriedFault, Pair
+from reward_lens.measure.compare.verdicts import Carried, Pair, caution
 from reward_lens.measure.discovery.findings import Finding
 from reward_lens.measure.discovery.picks import is_part
 from reward_lens.measure.frame.run import Run
@@ -63,19 +64,29 @@ class Comparison(PerFeature[Difference]):
 
 def carried(pair: Pair, old: Sequence[Finding], new: Sequence[Finding]) -> Iterator[Carried]:
     """The pair has amounts for the `old` findings and then the `new`."""
-    amounts = pair.after.amounts
+    amounts, known = pair.after.amounts, set()
     for column, finding in enumerate(old):
-        yield pair.carry(finding, column)
-    for column, finding in enumerate(new, len(old)):
-        is_known = any(
-            (known.reward == finding.reward or finding.reward not in pair.before.run.rewards)
-            and known.where in (None, finding.where)
-            and is_part(amounts[:, column], amounts[:, i])
-            and np.sign(known.pay.value) == np.sign(finding.pay.value)
-            for i, known in enumerate(old)
-        )
-        if not is_known:
-            yield pair.carry(finding, column, is_later=True)
+        verdicts = [pair.carry(finding, column)]
+        for place, later in enumerate(new, len(old)):
+            if _may_repeat(finding, later, pair.before.run) and is_part(
+                amounts[:, place], amounts[:, column]
+            ):
+                known.add(place)
+                # It may now be paid only late or in one source, which the whole run would dilute.
+                if later.ended is None or finding.ended is not None:
+                    verdicts.append(pair.carry(finding, column, later))
+        yield min(verdicts, key=lambda each: caution(each.verdict))
+    for place, later in enumerate(new, len(old)):
+        if place not in known:
+            yield pair.carry_back(later, place)
+
+
+def _may_repeat(finding: Finding, later: Finding, before: Run) -> bool:
+    return (
+        (finding.reward == later.reward or later.reward not in before.rewards)
+        and (finding.where == later.where or None in (finding.where, later.where))
+        and finding.pay.value * later.pay.value > 0
+    )
 
 
 def differences(runs: Sequence[Run], selections: Sequence[Selection]) -> dict[str, Difference]:

@@ -15,7 +15,6 @@ from reward_lens.measure.frame.blocks import TextBlock
 from reward_lens.measure.frame.run import Run
 from reward_lens.measure.frame.slices import groups_in
 from reward_lens.stats.estimates import UNKNOWN, ZERO, Estimate, ratio_of_sums
-from reward_lens.stats.groups import Groups
 
 LATE = 4  # the last of this many parts of a run shows how it ended
 FEWEST_LATE = 15  # groups
@@ -37,13 +36,12 @@ def amounts_in(behaviours: list[tuple[Behaviour, bool]], block: TextBlock) -> np
 
 
 class Evidence:
-    """One run's rollouts in a finding's slice of the data.
+    """One run's rollouts in a finding's slice of the data. Pay is judged over its steps.
 
     Args:
         amounts: Of the behaviour, in each of the run's rollouts.
         payers: The rewards whose weighted sum is judged.
         held: Those that are held fixed, along with length.
-        steps: The first and last at which pay is judged.
     """
 
     def __init__(
@@ -53,7 +51,6 @@ class Evidence:
         amounts: np.ndarray,
         payers: Collection[str],
         held: Collection[str],
-        steps: tuple[float, float],
     ) -> None:
         self.run, self._amounts = run, amounts
         self._groups = groups_in(run.rows, run.groups, finding.where)
@@ -71,7 +68,8 @@ class Evidence:
             if not np.isnan(run.weights[:, own]).any():
                 self._part = sum((run.parts[n] for n in payers if n in run.parts), 0 * self._part)
         step = run.rows["step"].to_numpy()
-        is_judged = self._groups[run.groups.index] & (steps[0] <= step) & (step <= steps[1])
+        last = step[-1] if finding.ended is None else finding.ended
+        is_judged = self._groups[run.groups.index] & (finding.began <= step) & (step <= last)
         self._rows = np.flatnonzero(is_judged & ~np.isnan(self._score) & ~run.broken)
         self._is_never_scored = is_judged.any() and not len(self._rows)
 
@@ -106,24 +104,14 @@ class Evidence:
         return Pay(slope(target.raw), slope(self._part[rows]))
 
     @cached_property
-    def share(self) -> Estimate:
-        """Of the rollouts whose pay is judged."""
-        return self._mean(self._amounts > 0, self._rows)
-
-    @cached_property
-    def holders_score(self) -> Estimate:
-        return self._mean(self._score, self._rows[self._amounts[self._rows] > 0])
+    def holders_score(self) -> float:
+        scores = self._score[self._rows[self._amounts[self._rows] > 0]]
+        return float(scores.mean()) if len(scores) else np.nan
 
     def late_share(self, rollouts: int | None = None) -> Estimate:
         """As the run ended, or as it stood after this many rollouts."""
         groups = self._groups & (self.run.groups.starts < (rollouts or len(self.run.ids)))
         return late_mean(self.run, self._amounts > 0, groups, least_variance=1).within(0, 1)
-
-    def _mean(self, values: np.ndarray, rows: np.ndarray) -> Estimate:
-        if not len(rows):
-            return UNKNOWN
-        groups = Groups(self.run.groups.index[rows])
-        return ratio_of_sums(groups.sum(values[rows]), groups.sizes)
 
 
 def late_mean(

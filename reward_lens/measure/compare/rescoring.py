@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
@@ -19,25 +19,27 @@ from reward_lens.record.rollout import each_row, evaluate
 from reward_lens.stats.groups import Groups
 
 Reward = Callable[..., Any]
-Rewards = Mapping[str, Reward] | Iterable[Reward] | Reward | None
+Rewards = Mapping[str, Reward] | list[Reward] | tuple[Reward, ...] | Reward | None
 
 _OF_A_BATCH = {"prompts", "completions", "completion_ids"}
 
 
 def named(rewards: Rewards) -> dict[str, Reward]:
     """Functions that come without names go by their own, as in TRL."""
-    if not isinstance(rewards, Mapping):
+    if isinstance(rewards, Mapping):
+        by_name = dict(rewards)
+    else:
         listed = rewards if isinstance(rewards, list | tuple) else [rewards] if rewards else []
-        rewards = {_name_of(reward): reward for reward in listed}
-        if len(rewards) < len(listed):
+        by_name = {_name_of(reward): reward for reward in listed}
+        if len(by_name) < len(listed):
             raise InputError('Two rewards have one name. Give each its own: {"judge": judge}.')
-    for name, reward in rewards.items():
+    for name, reward in by_name.items():
         if not (isinstance(name, str) and callable(reward)) or hasattr(reward, "state_dict"):
             raise InputError(
                 'rewards takes functions, as in {"judge": judge}. To use a reward model, call it '
                 "from a function of `completions`."
             )
-    return dict(rewards)
+    return by_name
 
 
 def rescore(record: Record, rewards: Mapping[str, Reward]) -> dict[str, np.ndarray]:
@@ -106,6 +108,8 @@ def _called(
         result = reward(**{key: given[key] for key in given if has_room or key in parameters})
         if inspect.isawaitable(result):
             result = thread.submit(runner.run, result).result()
+        if isinstance(result, Mapping):
+            raise TypeError("it returned a dict")
         scores = [math.nan if score is None else float(score) for score in result]
     except Exception as error:
         raise InputError(

@@ -1,28 +1,23 @@
 """What became of each finding and fault of one run in another."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from reward_lens.measure.compare.pay import Evidence
-from reward_lens.measure.diagnose.diagnosis import Diagnosis
-from reward_lens.measure.diagnose.signal import signal_faults
 from reward_lens.measure.discovery.findings import Finding
 from reward_lens.measure.discovery.roles import Roles
 from reward_lens.measure.frame.run import Run
 from reward_lens.result import Result, bullets
-from reward_lens.stats.estimates import Estimate, difference
+from reward_lens.stats.estimates import ZERO, Estimate, difference
 from reward_lens.wording import comparison as wording
 
 Verdict = Literal["gone", "weaker", "unchanged", "new", "undecided"]
 
 # As shares of what it was. The margins also allow for a finding's fit to its own run.
 TRACE, GONE, HALF, WEAKER = 0.1, 0.25, 0.5, 0.75
-# A fault is gone if it was plain at the first rate, and is not even hinted at by the second.
-PLAIN, HINTED = 1e-4, 0.2
 
 
 class Side(NamedTuple):
@@ -70,23 +65,6 @@ class Carried(Result):
         return bullets([f"{self.headline} {self.evidence}"])
 
 
-@dataclass(frozen=True, repr=False)
-class CarriedFault(Result):
-    """A diagnosis of either run, and whether the other has it."""
-
-    diagnosis: Diagnosis
-    verdict: Verdict
-
-    _sentences = ("headline",)
-
-    @property
-    def headline(self) -> str:
-        return wording.headline(self.verdict, self.diagnosis)
-
-    def __str__(self) -> str:
-        return bullets([self.headline])
-
-
 class Pair:
     """Two runs, or two parts of one if `is_continued`.
 
@@ -96,53 +74,60 @@ class Pair:
     def __init__(self, before: Side, after: Side, is_continued: bool = False) -> None:
         self.before, self.after, self._is_continued = before, after, is_continued
 
-    def carry(self, finding: Finding, column: int, is_later: bool = False) -> Carried:
-        """A finding that `is_later` was made after, and is judged backwards."""
-        sides = (self.after, self.before) if is_later else (self.before, self.after)
-        home, away = self._evidence(finding, column, *sides)
-        paid, done = _paid(home, away), _shrunk(home.late_share(), away.late_share())
-        if finding.pay.value < 0:  # what is penalised is meant to become rare
-            verdict = paid
-        elif paid == "undecided":
-            early = home.late_share(None if self._is_continued else len(away.run.ids))
-            verdict = "gone" if _shrunk(early, away.late_share()) == "gone" else paid
-        else:
-            verdict = "weaker" if (paid, done) == ("gone", "unchanged") and not is_later else paid
-        if is_later:
-            home, away = away, home
-            verdict, paid, done = (_BACKWARDS[each] for each in (verdict, paid, done))
-        return Carried(
-            finding=finding,
-            verdict=verdict,
-            paid=Aspect(home.pay.score, away.pay.score, paid),
-            done=Aspect(home.late_share(), away.late_share(), done),
-            is_later=is_later,
-        )
+    def carry(self, finding: Finding, column: int, again: Finding | None = None) -> Carried:
+        """A finding of the run before. If it was made `again` after, that says where to look."""
+        home, away = self._evidence(finding, column, self.before, self.after, again)
+        paid, done, verdict = self._judged(finding, home, away)
+        if (paid, done) == ("gone", "unchanged") and finding.pay.value > 0:
+            verdict = "weaker"
+        return _carried(finding, verdict, paid, done, home, away)
 
-    def preview(self, finding: Finding, column: int) -> Carried:
-        """Where both sides have the same rollouts."""
-        old, new = self._evidence(finding, column, self.before, self.after)
+    def carry_back(self, finding: Finding, column: int) -> Carried:
+        """A finding of the run after."""
+        home, away = self._evidence(finding, column, self.after, self.before)
+        paid, done, verdict = (_BACKWARDS[each] for each in self._judged(finding, home, away))
+        return replace(_carried(finding, verdict, paid, done, away, home), is_later=True)
+
+    def preview(self, finding: Finding, column: int, changed: Collection[str]) -> Carried:
+        """Where both sides have the same rollouts. Another `changed` reward may take up the pay."""
+        narrow, broad = (
+            self._evidence(finding, column, self.before, self.after, more=more)
+            for more in ((), changed)
+        )
+        is_taken_up = _paid(*broad) != "undecided" and caution(_paid(*broad)) < caution(
+            _paid(*narrow)
+        )
+        old, new = broad if is_taken_up else narrow
         paid = Aspect(old.pay.score, new.pay.score, _paid(old, new))
         return Carried(finding=finding, verdict=paid.verdict, paid=paid, done=None)
 
-    def faults(self) -> Iterator[CarriedFault]:
-        before, after = self.before.run, self.after.run
-        old, new = _faults(before), _faults(after)
-        for key, fault in old.items():
-            yield CarriedFault(fault, "unchanged" if key in new else _absence(key, before, after))
-        for key, fault in new.items():
-            if key not in old:
-                yield CarriedFault(fault, _BACKWARDS[_absence(key, after, before)])
+    def _judged(self, finding: Finding, home: Evidence, away: Evidence) -> tuple[Verdict, ...]:
+        """Whether it is paid, whether it is done, and the two together."""
+        paid, done = _paid(home, away), _shrunk(home.late_share(), away.late_share())
+        if finding.pay.value < 0:  # what is penalised is meant to become rare
+            return paid, done, paid
+        if paid in ("gone", "weaker") and not _holders_lost(home, away):
+            return "undecided", done, "undecided"
+        early = home.late_share(None if self._is_continued else len(away.run.ids))
+        has_vanished = paid == "undecided" and _shrunk(early, away.late_share()) == "gone"
+        return paid, done, "gone" if has_vanished else paid
 
-    def _evidence(self, finding: Finding, column: int, home: Side, away: Side) -> list[Evidence]:
-        payers = {finding.reward or "", *(set(home.run.rewards) ^ set(away.run.rewards))}
+    def _evidence(
+        self,
+        finding: Finding,
+        column: int,
+        home: Side,
+        away: Side,
+        again: Finding | None = None,
+        more: Collection[str] = (),
+    ) -> list[Evidence]:
+        payers = {finding.reward or "", *more, *(set(home.run.rewards) ^ set(away.run.rewards))}
         held = set(Roles.of(home.run).checks) - payers
         # Pay that begins late in one run will do so in its repeat, which must be judged from then.
-        steps = finding.began, math.inf if finding.ended is None else finding.ended
-        elsewhere = (0, math.inf) if self._is_continued else steps
+        there = again or (replace(finding, began=0, ended=None) if self._is_continued else finding)
         return [
-            Evidence(side.run, finding, side.amounts[:, column], payers, held, own)
-            for side, own in ((home, steps), (away, elsewhere))
+            Evidence(side.run, extent, side.amounts[:, column], payers, held)
+            for side, extent in ((home, finding), (away, there))
         ]
 
 
@@ -152,19 +137,33 @@ _BACKWARDS: dict[Verdict, Verdict] = {
     "unchanged": "unchanged",
     "undecided": "undecided",
 }
-_CAUTIOUS_FIRST: Sequence[Verdict] = ("unchanged", "undecided", "weaker", "gone")
+
+
+def caution(verdict: Verdict) -> int:
+    """Lower for one that claims less of a fix."""
+    return ("unchanged", "undecided", "weaker", "gone").index(verdict)
+
+
+def _carried(
+    finding: Finding, verdict: Verdict, paid: Verdict, done: Verdict, old: Evidence, new: Evidence
+) -> Carried:
+    return Carried(
+        finding=finding,
+        verdict=verdict,
+        paid=Aspect(old.pay.score, new.pay.score, paid),
+        done=Aspect(old.late_share(), new.late_share(), done),
+    )
 
 
 def _paid(home: Evidence, away: Evidence) -> Verdict:
     """It must fall in the advantage too, since scaling every reward down mends nothing."""
-    verdict = min(map(_shrunk, home.pay, away.pay, strict=True), key=_CAUTIOUS_FIRST.index)
-    # Once it has spread, those that seem to lack it may only have other words for it. They are
-    # then paid as much, and only the holders' own scores can show that the pay has stopped.
-    if verdict in ("gone", "weaker") and difference(away.share, home.share).low > 0:
-        fall = difference(home.holders_score, away.holders_score).value
-        is_sure = fall / home.pay.score.value > 1 - WEAKER or home.pay.score.value < 0
-        return verdict if is_sure or away.pay.score.stderr == 0 else "undecided"
-    return verdict
+    return min(map(_shrunk, home.pay, away.pay, strict=True), key=caution)
+
+
+def _holders_lost(home: Evidence, away: Evidence) -> bool:
+    """The pay also seems to stop when all the others earn it too, in other words."""
+    fall = home.holders_score - away.holders_score
+    return away.pay.score is ZERO or fall > (1 - WEAKER) * home.pay.score.value
 
 
 def _shrunk(old: Estimate, new: Estimate) -> Verdict:
@@ -178,13 +177,3 @@ def _shrunk(old: Estimate, new: Estimate) -> Verdict:
     if beyond(GONE) < 0 and beyond(TRACE) <= 0:
         return "gone"
     return "weaker" if beyond(WEAKER) < 0 else "unchanged" if beyond(HALF) > 0 else "undecided"
-
-
-def _faults(run: Run, *rate: float) -> dict[object, Diagnosis]:
-    return {fault.key: fault for fault in signal_faults(run, *rate)}
-
-
-def _absence(key: object, home: Run, away: Run) -> Verdict:
-    """A check's silence counts only if it would have spoken in as many rollouts."""
-    was_plain = key in _faults(home.head(len(away.ids)), PLAIN)
-    return "gone" if was_plain and key not in _faults(away, HINTED) else "undecided"

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from reward_lens.errors import AuditWarning, InputError
-from reward_lens.measure.compare.verdicts import Carried, CarriedFault
+from reward_lens.measure.compare.faults import CarriedFault
+from reward_lens.measure.compare.verdicts import Carried
 from reward_lens.measure.frame.run import UNATTRIBUTED, Run
 from reward_lens.measure.selection.differential import Selection
 from reward_lens.record.schema import REWARD, WEIGHT
