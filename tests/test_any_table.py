@@ -330,3 +330,18 @@ def test_any_damaged_field_gives_a_record_or_a_clear_error(tmp_path_factory, wri
         assert import_run(write_lines(file, found), folder / "record").verify().ok
     except InputError:
         assert not (folder / "record").exists()
+
+
+def test_a_total_under_another_name_is_not_added_to_its_parts(tmp_path):
+    def scored(total):
+        return [
+            {"step": s.step, "prompt": s.prompt, "text": s.text, total: s.total}
+            | {"correct_reward": s.correct, "judge_reward": s.judge}
+            for s in RUN
+        ]
+
+    advantages = pytest.approx([s.advantage for s in RUN])
+    assert read(tmp_path / "final", scored("final_reward"))["advantage"] == advantages
+    with pytest.raises(InputError, match=r"'raw_reward' may be .* --column total=NAME"):
+        read(tmp_path, scored("raw_reward"))
+    assert read(tmp_path, scored("raw_reward"), total="raw_reward")["advantage"] == advantages

@@ -23,12 +23,19 @@ _RARER_NAMES = {  # which count only where no column has a usual one
     "text": ("completions", "responses", "outputs", "messages", "conversation", "conversations"),
     "prompt": ("prompts",),
     "advantage": ("advantages",),
-    "total": ("rewards", "scores", "rewardtotal", "rewardstotal"),
+    "total": (
+        *("rewards", "scores", "rewardtotal", "rewardstotal", "rewardsum", "finalreward"),
+        *("rewardfinal", "rewardsfinal", "overallreward", "rewardoverall", "combinedreward"),
+    ),
 }
 _REWARD = re.compile(r"rewards?[\W_].+|.+[\W_]reward([\W_]func)?", re.IGNORECASE)
 _ABOUT_A_REWARD = {
     *("reward", "rewards", "mean", "avg", "average", "std", "var", "min", "max", "group", "batch"),
     *("rank", "baseline", "time", "ms", "seconds", "latency", "weight", "id", "version", "model"),
+}
+_OF_A_WHOLE_REWARD = {
+    *("reward", "rewards", "raw", "norm", "normalized", "normalised", "scaled", "clipped"),
+    *("shaped", "weighted", "centered", "centred"),
 }
 _STEP = {"step", "iteration", "iter"}
 _TIME = {*_STEP, "epoch", "round", "batch", "update", "checkpoint", "ckpt", "version"}
@@ -134,3 +141,10 @@ def require_settled(
         )
     if not (roles["total"] or roles["reward"] or roles["advantage"]):
         raise InputError(f"No column holds a reward. Use --column reward=NAME. {listing}")
+    wholes = [name for name in roles["reward"] if set(_words(name)) <= _OF_A_WHOLE_REWARD]
+    if wholes and len(roles["reward"]) > 1 and not roles["total"] and "reward" not in given:
+        raise InputError(
+            f"{wholes[0]!r} may be a form of the whole reward, and not a part to add to the "
+            "others. Name the one that was trained on with --column total=NAME, or each part "
+            "with --column reward=NAME."
+        )
