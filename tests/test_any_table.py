@@ -345,3 +345,13 @@ def test_a_total_under_another_name_is_not_added_to_its_parts(tmp_path):
     with pytest.raises(InputError, match=r"'raw_reward' may be .* --column total=NAME"):
         read(tmp_path, scored("raw_reward"))
     assert read(tmp_path, scored("raw_reward"), total="raw_reward")["advantage"] == advantages
+
+
+def test_a_table_that_was_logged_again_as_it_grew_is_not_counted_twice(tmp_path):
+    for step in set(STEPS):
+        data = [list(row.values()) for row in rows() if row["step"] <= step]
+        file = tmp_path / f"samples_{step}_abc.table.json"
+        file.write_text(json.dumps({"columns": list(rows()[0]), "data": data}))
+    with pytest.raises(InputError, match=f"name only the last, {file.name}"):
+        import_run(tmp_path, tmp_path / "record")
+    assert import_run(file, tmp_path / "record").rollouts["text"].to_pylist() == TEXTS

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from reward_lens.errors import InputError
@@ -11,8 +11,8 @@ from reward_lens.importers import formats, roles
 from reward_lens.importers.build import Layout
 from reward_lens.importers.files import UnfinishedError, read_rows
 from reward_lens.importers.imported import Format
-from reward_lens.importers.places import step_of
-from reward_lens.importers.reshape import name_cells, through
+from reward_lens.importers.places import shown, step_of
+from reward_lens.importers.reshape import SHARED, name_cells, through
 from reward_lens.importers.table import Row, Table
 from reward_lens.result import require_choice
 
@@ -44,6 +44,8 @@ class Reading:
     def lay_out(self, rollouts: Table, files: Sequence[Path]) -> Layout:
         if not (self._format and rollouts):
             raise InputError(f"{files[0]} has no rows.")
+        if len(files) > 1:
+            _require_no_copies(rollouts, files[-1])
         return Layout(self._format.understand(rollouts, files), self._format.name)
 
     def _recognise(self, file: Path) -> Format | None:
@@ -51,3 +53,18 @@ class Reading:
         with suppress(UnfinishedError):
             head.extend(islice(through([name_cells], self.rows(file)), HEAD))
         return formats.choose(self._name, self._given, file, head) if head else None
+
+
+def _require_no_copies(rows: Table, last: Path) -> None:
+    """A table that is logged again as it grows begins each file with the rows of the one before."""
+    first = rows[0].file
+    count = sum(1 for _ in takewhile(lambda row: row.file == first, rows))
+
+    def spelled(index: int) -> str:
+        return repr(rows[index].cells | {SHARED: None})  # since NaN differs from itself
+
+    if 2 <= count <= len(rows) / 2 and all(spelled(i) == spelled(count + i) for i in range(count)):
+        raise InputError(
+            f"{rows[count].file} repeats the rows of {first}, which would count them twice. "
+            f"If each file holds all the rows so far, name only the last, {shown(last)}."
+        )
