@@ -355,3 +355,13 @@ def test_a_table_that_was_logged_again_as_it_grew_is_not_counted_twice(tmp_path)
     with pytest.raises(InputError, match=f"name only the last, {file.name}"):
         import_run(tmp_path, tmp_path / "record")
     assert import_run(file, tmp_path / "record").rollouts["text"].to_pylist() == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "spelled"), [("checkpoint", "ckpt-{}".format), ("epoch", lambda step: step / 4)]
+)
+def test_labelled_checkpoints_and_fractional_epochs_can_be_the_step(tmp_path, name, spelled):
+    found = rows(lambda s: {name: spelled(s.step)})
+    with pytest.raises(InputError, match=f"'{name}' could be the step"):
+        read(tmp_path, found)
+    assert read(tmp_path, found, step=name)["step"] == STEPS

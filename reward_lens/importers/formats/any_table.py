@@ -21,6 +21,7 @@ from reward_lens.wording.notes import Coded, coded
 
 _PHASES = ("split", "mode", "phase", "stage")
 _HELD_OUT = re.compile(r"\s*(eval(uation)?|val(id(ation)?)?|test|dev)\s*", re.IGNORECASE)
+_LABELLED = re.compile(r"(.*[A-Za-z][-_ ]?)([0-9]{1,15})")
 _IF_ONE_POLICY = "If one policy wrote them all, say so with --column step= and no name."
 
 
@@ -112,7 +113,7 @@ def _understand(given: Roles, fields: list[str], rows: Table, files: Sequence[Pa
         rows=rows,
         text=role["text"],
         prompt=role.get("prompt"),
-        steps=cells.whole_numbers(rows, role["step"]) if "step" in role else None,
+        steps=_steps(rows, role["step"]) if "step" in role else None,
         groups=groups,
         used=found["step"],
     )
@@ -124,6 +125,25 @@ def _understand(given: Roles, fields: list[str], rows: Table, files: Sequence[Pa
     shown = (f"{name} from {', '.join(names)}" for name, names in found.items() if names)
     source.inferred += [coded("roles", roles="; ".join(shown)), *notes]
     return _with_numbers(source, role, found["reward"])
+
+
+def _steps(rows: Table, name: str) -> np.ndarray:
+    """Labels such as "checkpoint-100" give their numbers, and fractional epochs their order."""
+    if (labelled := _labelled_numbers(rows.columns[name])) is not None:
+        return labelled
+    if "epoch" in name.casefold():
+        epochs = cells.numbers(rows, name)
+        if np.isfinite(epochs).all() and (epochs % 1).any():
+            return np.unique(epochs, return_inverse=True)[1]
+    return cells.whole_numbers(rows, name)
+
+
+def _labelled_numbers(column: list[Any]) -> np.ndarray | None:
+    """None unless every cell is the same words and then a number."""
+    found = {cell: m for cell in set(column) if (m := _LABELLED.fullmatch(str(cell)))}
+    if len(found) < len(set(column)) or len({match[1] for match in found.values()}) != 1:
+        return None
+    return np.array([int(found[cell][2]) for cell in column])
 
 
 def _with_numbers(source: Imported, role: dict[str, str], rewards: list[str]) -> Imported:
@@ -165,7 +185,8 @@ def _require_one_policy(source: Imported, files: int) -> None:
     doubtful = [
         name
         for name, column in source.rows.columns.items()
-        if roles.may_name_the_step(name) and cells.is_numeric(column)
+        if roles.may_name_the_step(name)
+        if cells.is_numeric(column) or _labelled_numbers(column) is not None
         if len(set(zip(source.groups, column, strict=True))) > len(groups)
     ]
     if doubtful:
