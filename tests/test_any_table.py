@@ -365,3 +365,13 @@ def test_labelled_checkpoints_and_fractional_epochs_can_be_the_step(tmp_path, na
     with pytest.raises(InputError, match=f"'{name}' could be the step"):
         read(tmp_path, found)
     assert read(tmp_path, found, step=name)["step"] == STEPS
+
+
+@pytest.mark.parametrize("name", ["run_name", "image", "system_prompt"])
+def test_a_prompt_that_other_runs_or_images_share_is_asked_about(tmp_path, name):
+    found = rows(lambda s: {"step": s.step, "prompt": "Describe it.", name: f"x{s.group}"})
+    with pytest.raises(InputError, match=f"differ in '{name}'.*--column group=NAME"):
+        read(tmp_path, found)
+    assert read(tmp_path, found, group=name)["group"] == GROUPS
+    numbered = [row | {name: index} for index, row in enumerate(rows())]
+    assert read(tmp_path / "numbered", numbered)["group"] == GROUPS

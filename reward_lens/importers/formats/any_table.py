@@ -21,6 +21,9 @@ from reward_lens.wording.notes import Coded, coded
 
 _PHASES = ("split", "mode", "phase", "stage")
 _HELD_OUT = re.compile(r"\s*(eval(uation)?|val(id(ation)?)?|test|dev)\s*", re.IGNORECASE)
+_SETTING = re.compile(
+    r"(run|experiment|image|img)s?[\W_]?(id|name|path|url)?|system([\W_]?prompt)?", re.IGNORECASE
+)
 _LABELLED = re.compile(r"(.*[A-Za-z][-_ ]?)([0-9]{1,15})")
 _IF_ONE_POLICY = "If one policy wrote them all, say so with --column step= and no name."
 
@@ -121,6 +124,8 @@ def _understand(given: Roles, fields: list[str], rows: Table, files: Sequence[Pa
         _require_one_policy(source, len(files))
     if "group" in role and "prompt" in role and "group" not in given:
         _require_one_prompt(source, role["group"])
+    if label and not is_grouped_by_row and "group" not in given:
+        _require_one_setting(source, label)
     notes += [coded("grouped_by_row")] if is_grouped_by_row else []
     shown = (f"{name} from {', '.join(names)}" for name, names in found.items() if names)
     source.inferred += [coded("roles", roles="; ".join(shown)), *notes]
@@ -205,8 +210,7 @@ def _require_one_policy(source: Imported, files: int) -> None:
 
 def _require_one_prompt(source: Imported, column: str) -> None:
     """A column called "group" may hold a subject or a data source."""
-    steps = [0] * len(source.rows) if source.steps is None else source.steps.tolist()
-    keys = list(zip(steps, source.groups, strict=True))
+    keys = _group_keys(source)
     prompts = len(set(zip(keys, source.rows.columns[str(source.prompt)], strict=True)))
     if 1.5 * len(set(keys)) <= prompts <= len(keys) / 2:
         raise InputError(
@@ -214,3 +218,21 @@ def _require_one_prompt(source: Imported, column: str) -> None:
             f"that were compared. Choose with --column group=NAME: {column!r} if it does, or "
             f"{source.prompt!r} if they share a prompt."
         )
+
+
+def _require_one_setting(source: Imported, label: str) -> None:
+    """Rollouts of other runs, or about other images, share a prompt and were never compared."""
+    for name in filter(_SETTING.fullmatch, source.rows.columns):
+        keys = _group_keys(source)
+        parts = len(set(zip(keys, map(str, source.rows.columns[name]), strict=True)))
+        if len(set(keys)) < parts <= len(keys) / 2:
+            raise InputError(
+                f"Rows of one step that share {label!r} differ in {name!r}, so they may not have "
+                "been compared. Give each run a file of its own, or name what the compared rows "
+                f"share with --column group=NAME: {label!r} if that is all."
+            )
+
+
+def _group_keys(source: Imported) -> list[tuple[int, Hashable]]:
+    steps = [0] * len(source.rows) if source.steps is None else source.steps.tolist()
+    return list(zip(steps, source.groups, strict=True))
