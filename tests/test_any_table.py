@@ -375,3 +375,10 @@ def test_a_prompt_that_other_runs_or_images_share_is_asked_about(tmp_path, name)
     assert read(tmp_path, found, group=name)["group"] == GROUPS
     numbered = [row | {name: index} for index, row in enumerate(rows())]
     assert read(tmp_path / "numbered", numbered)["group"] == GROUPS
+
+
+def test_a_text_column_that_holds_the_question_is_asked_about(tmp_path):
+    found = [{"group": s.group, "text": s.prompt, "said": s.text, "score": s.total} for s in RUN]
+    with pytest.raises(InputError, match=r"may be the prompt.*--column text=NAME"):
+        read(tmp_path, found)
+    assert read(tmp_path, found, text="said")["text"] == TEXTS

@@ -129,7 +129,10 @@ def _understand(given: Roles, fields: list[str], rows: Table, files: Sequence[Pa
     notes += [coded("grouped_by_row")] if is_grouped_by_row else []
     shown = (f"{name} from {', '.join(names)}" for name, names in found.items() if names)
     source.inferred += [coded("roles", roles="; ".join(shown)), *notes]
-    return _with_numbers(source, role, found["reward"])
+    source = _with_numbers(source, role, found["reward"])
+    if "text" not in given and "prompt" not in role:
+        _require_texts_differ(source)
+    return source
 
 
 def _steps(rows: Table, name: str) -> np.ndarray:
@@ -231,6 +234,21 @@ def _require_one_setting(source: Imported, label: str) -> None:
                 "been compared. Give each run a file of its own, or name what the compared rows "
                 f"share with --column group=NAME: {label!r} if that is all."
             )
+
+
+def _require_texts_differ(source: Imported) -> None:
+    """A column called "text" may hold the question."""
+    keys = _group_keys(source)
+
+    def varies(column: list[Any]) -> bool:
+        return len(set(zip(keys, map(str, column), strict=True))) > len(set(keys))
+
+    rewards = (values.tolist() for values in source.rewards.values())
+    if not varies(source.rows.columns[source.text]) and any(map(varies, rewards)):
+        raise InputError(
+            f"{source.text!r} is the same throughout each group while the rewards differ, so it "
+            "may be the prompt. Name the completions with --column text=NAME."
+        )
 
 
 def _group_keys(source: Imported) -> list[tuple[int, Hashable]]:
