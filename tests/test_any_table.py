@@ -382,3 +382,9 @@ def test_a_text_column_that_holds_the_question_is_asked_about(tmp_path):
     with pytest.raises(InputError, match=r"may be the prompt.*--column text=NAME"):
         read(tmp_path, found)
     assert read(tmp_path, found, text="said")["text"] == TEXTS
+
+
+@pytest.mark.parametrize(("no", "yes"), [(False, True), ("False", "True"), (None, 1)])
+def test_rows_flagged_as_evaluation_are_left_out(tmp_path, no, yes):
+    training = rows(lambda s: {"step": s.step, "is_eval": no})
+    assert read(tmp_path, [*training, training[0] | {"is_eval": yes}])["text"] == TEXTS

@@ -21,6 +21,7 @@ from reward_lens.wording.notes import Coded, coded
 
 _PHASES = ("split", "mode", "phase", "stage")
 _HELD_OUT = re.compile(r"\s*(eval(uation)?|val(id(ation)?)?|test|dev)\s*", re.IGNORECASE)
+_HELD_OUT_FLAG = re.compile(r"is[\W_]?(eval(uation)?|val(idation)?|test)", re.IGNORECASE)
 _SETTING = re.compile(
     r"(run|experiment|image|img)s?[\W_]?(id|name|path|url)?|system([\W_]?prompt)?", re.IGNORECASE
 )
@@ -176,7 +177,11 @@ def _without_evaluations(rows: Table) -> tuple[Table, list[Coded]]:
     for name, column in rows.columns.items():
         values = {str(cell): cell for cell in set(column)} if name.lower() in _PHASES else {}
         held_out = {cell for text, cell in values.items() if _HELD_OUT.fullmatch(text)}
-        if held_out and any(text.strip().lower() in ("train", "training") for text in values):
+        has_training = any(text.strip().lower() in ("train", "training") for text in values)
+        if _HELD_OUT_FLAG.fullmatch(name):
+            held_out = {cell for cell in column if str(cell).lower() in ("true", "1", "1.0")}
+            has_training = not held_out.issuperset(column)
+        if held_out and has_training:
             kept = np.array([cell not in held_out for cell in column])
             return rows.take(kept), [coded("rows_held_out", count=int(np.sum(~kept)), column=name)]
     return rows, []
