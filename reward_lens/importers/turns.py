@@ -19,13 +19,20 @@ _OTHERS_TURN = re.compile(
     | (?:user|tool)\n+ (?P<cut> <(?:{_RESULT})> (?:(?!</(?:{_RESULT})>).)* ) \Z
     | (?<![ ]) (?:user|tool|ipython|system)\n+ (?P<named> .*? ) (?<![ ]) assistant\n+
     | (?P<bare> <(?P<tag>{_RESULT})> (?:(?!<(?P=tag)>).)*? </(?P=tag)> )
-    | (?<=</search>) \s* (?P<found> <information> .*? (?:</information>|\Z) )
+    | (?P<deepseek> <\uff5ctool▁outputs?▁begin\uff5c> .*?
+        (?:<\uff5ctool▁outputs?▁end\uff5c> (?!\s*<\uff5ctool▁output) | \Z) )
+    | (?P<mistral> \[TOOL_RESULTS\] .*? (?:\[/TOOL_RESULTS\]|\Z) )
+    | (?P<harmony> <\|start\|> (?!assistant) .*? (?:<\|end\|>|\Z) )
+    | (?<=</search>) \s* (?P<found> <(?P<kind>information|result)> .*? (?:</(?P=kind)>|\Z) )
     | (?<=</code>) \s* (?P<run> <interpreter> .*? (?:</interpreter>|\Z) )
     | (?<=</action>) \s* (?P<seen> <observation> .*? (?:</observation>|\Z) )
     """,
     re.VERBOSE | re.DOTALL,
 )
-_SIGN = re.compile(rf"<(?:{_RESULT}|information|interpreter|observation)>")
+_SIGN = re.compile(
+    rf"<(?:{_RESULT}|information|result|interpreter|observation)>"
+    r"|<\uff5ctool▁output|\[TOOL_RESULTS\]|<\|start\|>"
+)
 
 
 def opens_anothers_turn(text: str) -> bool:
