@@ -388,3 +388,10 @@ def test_a_text_column_that_holds_the_question_is_asked_about(tmp_path):
 def test_rows_flagged_as_evaluation_are_left_out(tmp_path, no, yes):
     training = rows(lambda s: {"step": s.step, "is_eval": no})
     assert read(tmp_path, [*training, training[0] | {"is_eval": yes}])["text"] == TEXTS
+
+
+@pytest.mark.parametrize("save", [json.dumps, repr])
+def test_a_dict_of_rewards_in_a_csv_gives_its_parts(tmp_path, save):
+    found = rows(lambda s: {"step": s.step, "reward": save({"a": s.total, "b": 1})})
+    table = import_run(write_csv(tmp_path / "log.csv", found), tmp_path / "record").rollouts
+    assert table["reward/reward.a"].to_pylist() == [s.total for s in RUN]

@@ -35,7 +35,7 @@ def looks_like_chat(cell: Any) -> bool:
 
 
 def is_whole(text: str) -> bool:
-    return _parsed(text) is not None
+    return parsed(text) is not None
 
 
 def messages(cell: Any) -> list[Message] | None:
@@ -44,7 +44,7 @@ def messages(cell: Any) -> list[Message] | None:
     if is_text:
         if not (cell.lstrip()[:1] in ("[", "{") and _NAMES_A_FIELD.search(cell)):
             return None
-        cell = _parsed(cell)
+        cell = parsed(cell)
     items = _unwrapped(cell)
     if not is_chat(items):
         return None
@@ -74,7 +74,7 @@ def _is_message(item: Any) -> bool:
     )
 
 
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
     """JSON, or what pandas writes of a list or a NumPy array. None if it is neither."""
     try:
         if re.match(r"[\s\[{]*\"", text):
@@ -134,7 +134,7 @@ def _of_the_model(item: Message) -> Iterator[Message]:
     content = item.get("content") or item.get("parts") or item.get("refusal") or item.get("content")
     thoughts = [text_of(next(filter(None, map(item.get, _THOUGHTS)), None))]
     held = item.get("tool_calls")
-    held = _parsed(held) if isinstance(held, str) else held
+    held = parsed(held) if isinstance(held, str) else held
     calls = [*(held if isinstance(held, list) else [held]), item.get("function_call")]
     results = []
     if isinstance(content, list):
@@ -168,12 +168,12 @@ def _of_the_model(item: Message) -> Iterator[Message]:
 
 def _call(call: Any) -> Any:
     """In the Chat Completions API's form."""
-    parsed = _parsed(call) if isinstance(call, str) else call
-    if not isinstance(parsed, dict):
+    held = parsed(call) if isinstance(call, str) else call
+    if not isinstance(held, dict):
         return call
-    inner = parsed.get("function") or parsed.get("custom") or parsed
+    inner = held.get("function") or held.get("custom") or held
     if not isinstance(inner, dict):
-        return parsed
+        return held
     arguments = next((inner[key] for key in ("arguments", "input", "args") if key in inner), "")
     function = {"name": inner.get("name") or "", "arguments": arguments}
-    return {key: parsed[key] for key in ("id", "type") if key in parsed} | {"function": function}
+    return {key: held[key] for key in ("id", "type") if key in held} | {"function": function}

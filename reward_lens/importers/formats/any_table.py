@@ -32,6 +32,8 @@ _IF_ONE_POLICY = "If one policy wrote them all, say so with --column step= and n
 def describe(head: Sequence[Row], given: Roles, file: Path) -> Format:
     """From the first rows: which nested fields to lift, and whether a row holds many rollouts."""
     columns = list(dict.fromkeys(name for row in head for name in row.cells))
+    decode = _decode_rewards(columns, given)
+    head = [each for row in head for each in decode(Row(row.place, dict(row.cells)))]
     fields = list(dict.fromkeys(path for row in head for path in paths(row.cells)))
     named = [name for names in given.values() for name in names if "." in name]
     nested = [path for path in fields if path not in columns and path not in named]
@@ -49,7 +51,7 @@ def describe(head: Sequence[Row], given: Roles, file: Path) -> Format:
         if isinstance(_first(head, path), int | float)
     ]
     found = roles.candidates([*columns, *named, *times, *parts], given)
-    steps = [*(lift(path, keeps=True) for path in times), *map(lift, [*named, *parts])]
+    steps = [decode, *(lift(path, keeps=True) for path in times), *map(lift, [*named, *parts])]
     if len(found["text"]) == 1:
         (text,) = found["text"]
         steps.append(_spread_rollouts(text, found["total"] + found["reward"] + found["advantage"]))
@@ -57,6 +59,23 @@ def describe(head: Sequence[Row], given: Roles, file: Path) -> Format:
             steps.append(_take_prompt(text))
     has_step_in_path = not found["step"] and "step" not in given and step_of(file) is not None
     return Format("table", (), steps, partial(_understand, given, fields), has_step_in_path)
+
+
+def _decode_rewards(columns: list[str], given: Roles) -> Step:
+    """A CSV spells a dict of rewards as text."""
+    found = roles.candidates(columns, given)
+    mapped = [name for role in ("total", "reward") for name in given.get(role, ())]
+    names = {*found["total"], *(name.split(".")[0] for name in mapped)}
+
+    def step(row: Row) -> Iterator[Row]:
+        for name in names:
+            cell = row.cells.get(name)
+            if isinstance(cell, str) and cell.startswith("{"):
+                value = chats.parsed(cell)
+                row.cells[name] = value if isinstance(value, dict) else cell
+        yield row
+
+    return step
 
 
 def _first(head: Sequence[Row], path: str) -> Any:
