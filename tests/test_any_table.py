@@ -110,6 +110,10 @@ SHAPES = {
     "model": (lambda t: chat("model", t, "Tool", TOOL), "{}"),
     "capitals": (lambda t: chat("User", TOOL, "Assistant", t), "{}"),
     "sharegpt": (lambda t: [{"from": "human", "value": TOOL}, {"from": "gpt", "value": t}], "{}"),
+    "langchain": (
+        lambda t: [{"type": "tool", "content": TOOL}, {"type": "ai", "content": t}],
+        "{}",
+    ),
     "gemini": (lambda t: [{"role": "model", "parts": [{"text": t}]}], "{}"),
     "calls as text": (
         lambda t: [

@@ -69,9 +69,15 @@ def _is_message(item: Any) -> bool:
         return False
     if "role" in item or {"from", "value"} <= item.keys():
         return True
+    if _is_of_langchain(item):
+        return True
     return bool(_ITEM.fullmatch(str(item.get("type")))) and bool(
         item.keys() & {"id", "call_id", "summary"}
     )
+
+
+def _is_of_langchain(item: Message) -> bool:
+    return item.get("type") in ("human", "ai", "system", "tool") and "content" in item
 
 
 def parsed(text: str) -> Any:
@@ -112,6 +118,8 @@ def _unwrapped(value: Any) -> Any:
 def _standard(item: Message) -> Iterator[Message]:
     if "role" not in item and "from" in item:
         item = {"role": item["from"], "content": item.get("value")}
+    if "role" not in item and _is_of_langchain(item):
+        item = item | {"role": item["type"]}
     if "role" not in item:
         yield _of_response(item)
     elif _folded(str(item["role"])) in _OF_THE_MODEL:
