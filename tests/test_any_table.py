@@ -399,3 +399,10 @@ def test_a_dict_of_rewards_in_a_csv_gives_its_parts(tmp_path, save):
     found = rows(lambda s: {"step": s.step, "reward": save({"a": s.total, "b": 1})})
     table = import_run(write_csv(tmp_path / "log.csv", found), tmp_path / "record").rollouts
     assert table["reward/reward.a"].to_pylist() == [s.total for s in RUN]
+
+
+def test_a_prompt_that_every_text_begins_with_is_not_the_models(tmp_path):
+    found = [row | {"prompt": f"Please answer {row['prompt']}. "} for row in rows()]
+    whole = [row | {"completion": row["prompt"] + row["completion"]} for row in found]
+    assert read(tmp_path, whole)["text"] == TEXTS
+    assert read(tmp_path / "once", [whole[0], *found[1:]])["text"][0] == whole[0]["completion"]

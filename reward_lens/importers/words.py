@@ -14,6 +14,7 @@ from reward_lens.record.redaction import redact
 from reward_lens.recorder.language.messages import word_columns, written_text
 
 SAMPLE = 16  # rows
+SHORTEST_REPEAT = 20  # characters
 
 
 class Words:
@@ -30,6 +31,10 @@ class Words:
         sample = [row.cells.get(source.text) for row in islice(source.rows, SAMPLE)]
         alike = 0 if source.is_decoded else sum(map(chats.looks_like_chat, sample))
         self._holds_chats = 2 * alike > len(sample)
+        self._repeats_prompt = not (source.is_decoded or source.is_one_turn) and all(
+            _begins_with(row.cells.get(source.text), row.cells.get(source.prompt or ""))
+            for row in islice(source.rows, SAMPLE)
+        )
         completions = map(self._completion, source.rows)
         if not any(each if isinstance(each, str) else written_text(each) for each in completions):
             raise InputError(
@@ -53,6 +58,8 @@ class Words:
         if column not in row.cells:
             raise InputError(f"{row.place} has no {column!r}. Add it, or delete the row.")
         cell = row.cells[column]
+        if self._repeats_prompt and isinstance(cell, str):
+            cell = cell.removeprefix(_plain(row.cells.get(self._source.prompt or "")))
         is_decoded = self._source.is_decoded and isinstance(cell, str)
         chat = None if is_decoded else chats.messages(cell)
         if chat is not None:
@@ -76,6 +83,13 @@ class Words:
             self.has_cut_turns = True
             return chat
         return _plain(cell)
+
+
+def _begins_with(text: Any, prompt: Any) -> bool:
+    """As a whole decoded sequence does. An answer may begin like a short prompt by chance."""
+    if not (isinstance(text, str) and isinstance(prompt, str)):
+        return False
+    return len(prompt) >= SHORTEST_REPEAT and text.startswith(prompt)
 
 
 def _after(prompt: Any, completion: Any) -> Any:
