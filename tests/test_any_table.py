@@ -406,3 +406,10 @@ def test_a_prompt_that_every_text_begins_with_is_not_the_models(tmp_path):
     whole = [row | {"completion": row["prompt"] + row["completion"]} for row in found]
     assert read(tmp_path, whole)["text"] == TEXTS
     assert read(tmp_path / "once", [whole[0], *found[1:]])["text"][0] == whole[0]["completion"]
+
+
+def test_lists_in_a_csv_get_advice_that_works(tmp_path):
+    found, _ = LAYOUTS["parallel lists"]
+    with pytest.raises(InputError, match="'rewards' is a list that was saved as text"):
+        import_run(write_csv(tmp_path / "log.csv", found), tmp_path / "record")
+    assert read(tmp_path, found)["text"] == TEXTS

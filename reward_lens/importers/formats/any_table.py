@@ -126,6 +126,8 @@ def _understand(given: Roles, fields: list[str], rows: Table, files: Sequence[Pa
         del found["step"][1:]
     is_grouped_by_row = SHARED in rows.columns and not found["group"]
     shared = {"group": [SHARED]} if is_grouped_by_row else {}
+    rewards = found["total"] + found["reward"]
+    _require_no_spelled_lists(rows, rewards or roles.candidates(columns, given)["total"])
     roles.require_settled(found | shared, columns, given, dict.fromkeys([*fields, *columns]))
     role = {name: names[0] for name, names in found.items() if names}
     label = role.get("group") or role.get("prompt")
@@ -204,6 +206,16 @@ def _without_evaluations(rows: Table) -> tuple[Table, list[Coded]]:
             kept = np.array([cell not in held_out for cell in column])
             return rows.take(kept), [coded("rows_held_out", count=int(np.sum(~kept)), column=name)]
     return rows, []
+
+
+def _require_no_spelled_lists(rows: Table, rewards: list[str]) -> None:
+    first = rows[0]
+    for name in rewards:
+        if isinstance(cell := first.cells.get(name), str) and cell.startswith("["):
+            raise InputError(
+                f"{first.place}: {name!r} is a list that was saved as text. Save the table as "
+                "JSON Lines or Parquet, which keep lists, or with a row for each completion."
+            )
 
 
 def _require_one_policy(source: Imported, files: int) -> None:
