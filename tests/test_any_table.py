@@ -110,6 +110,10 @@ SHAPES = {
     "model": (lambda t: chat("model", t, "Tool", TOOL), "{}"),
     "capitals": (lambda t: chat("User", TOOL, "Assistant", t), "{}"),
     "sharegpt": (lambda t: [{"from": "human", "value": TOOL}, {"from": "gpt", "value": t}], "{}"),
+    "langchain": (
+        lambda t: [{"type": "tool", "content": TOOL}, {"type": "ai", "content": t}],
+        "{}",
+    ),
     "gemini": (lambda t: [{"role": "model", "parts": [{"text": t}]}], "{}"),
     "calls as text": (
         lambda t: [
@@ -330,3 +334,82 @@ def test_any_damaged_field_gives_a_record_or_a_clear_error(tmp_path_factory, wri
         assert import_run(write_lines(file, found), folder / "record").verify().ok
     except InputError:
         assert not (folder / "record").exists()
+
+
+def test_a_total_under_another_name_is_not_added_to_its_parts(tmp_path):
+    def scored(total):
+        return [
+            {"step": s.step, "prompt": s.prompt, "text": s.text, total: s.total}
+            | {"correct_reward": s.correct, "judge_reward": s.judge}
+            for s in RUN
+        ]
+
+    advantages = pytest.approx([s.advantage for s in RUN])
+    assert read(tmp_path / "final", scored("final_reward"))["advantage"] == advantages
+    with pytest.raises(InputError, match=r"'raw_reward' may be .* --column total=NAME"):
+        read(tmp_path, scored("raw_reward"))
+    assert read(tmp_path, scored("raw_reward"), total="raw_reward")["advantage"] == advantages
+
+
+def test_a_table_that_was_logged_again_as_it_grew_is_not_counted_twice(tmp_path):
+    for step in set(STEPS):
+        data = [list(row.values()) for row in rows() if row["step"] <= step]
+        file = tmp_path / f"samples_{step}_abc.table.json"
+        file.write_text(json.dumps({"columns": list(rows()[0]), "data": data}))
+    with pytest.raises(InputError, match=f"name only the last, {file.name}"):
+        import_run(tmp_path, tmp_path / "record")
+    assert import_run(file, tmp_path / "record").rollouts["text"].to_pylist() == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "spelled"), [("checkpoint", "ckpt-{}".format), ("epoch", lambda step: step / 4)]
+)
+def test_labelled_checkpoints_and_fractional_epochs_can_be_the_step(tmp_path, name, spelled):
+    found = rows(lambda s: {name: spelled(s.step)})
+    with pytest.raises(InputError, match=f"'{name}' could be the step"):
+        read(tmp_path, found)
+    assert read(tmp_path, found, step=name)["step"] == STEPS
+
+
+@pytest.mark.parametrize("name", ["run_name", "image", "system_prompt"])
+def test_a_prompt_that_other_runs_or_images_share_is_asked_about(tmp_path, name):
+    found = rows(lambda s: {"step": s.step, "prompt": "Describe it.", name: f"x{s.group}"})
+    with pytest.raises(InputError, match=f"differ in '{name}'.*--column group=NAME"):
+        read(tmp_path, found)
+    assert read(tmp_path, found, group=name)["group"] == GROUPS
+    numbered = [row | {name: index} for index, row in enumerate(rows())]
+    assert read(tmp_path / "numbered", numbered)["group"] == GROUPS
+
+
+def test_a_text_column_that_holds_the_question_is_asked_about(tmp_path):
+    found = [{"group": s.group, "text": s.prompt, "said": s.text, "score": s.total} for s in RUN]
+    with pytest.raises(InputError, match=r"may be the prompt.*--column text=NAME"):
+        read(tmp_path, found)
+    assert read(tmp_path, found, text="said")["text"] == TEXTS
+
+
+@pytest.mark.parametrize(("no", "yes"), [(False, True), ("False", "True"), (None, 1)])
+def test_rows_flagged_as_evaluation_are_left_out(tmp_path, no, yes):
+    training = rows(lambda s: {"step": s.step, "is_eval": no})
+    assert read(tmp_path, [*training, training[0] | {"is_eval": yes}])["text"] == TEXTS
+
+
+@pytest.mark.parametrize("save", [json.dumps, repr])
+def test_a_dict_of_rewards_in_a_csv_gives_its_parts(tmp_path, save):
+    found = rows(lambda s: {"step": s.step, "reward": save({"a": s.total, "b": 1})})
+    table = import_run(write_csv(tmp_path / "log.csv", found), tmp_path / "record").rollouts
+    assert table["reward/reward.a"].to_pylist() == [s.total for s in RUN]
+
+
+def test_a_prompt_that_every_text_begins_with_is_not_the_models(tmp_path):
+    found = [row | {"prompt": f"Please answer {row['prompt']}. "} for row in rows()]
+    whole = [row | {"completion": row["prompt"] + row["completion"]} for row in found]
+    assert read(tmp_path, whole)["text"] == TEXTS
+    assert read(tmp_path / "once", [whole[0], *found[1:]])["text"][0] == whole[0]["completion"]
+
+
+def test_lists_in_a_csv_get_advice_that_works(tmp_path):
+    found, _ = LAYOUTS["parallel lists"]
+    with pytest.raises(InputError, match="'rewards' is a list that was saved as text"):
+        import_run(write_csv(tmp_path / "log.csv", found), tmp_path / "record")
+    assert read(tmp_path, found)["text"] == TEXTS

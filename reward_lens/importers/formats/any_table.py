@@ -21,12 +21,19 @@ from reward_lens.wording.notes import Coded, coded
 
 _PHASES = ("split", "mode", "phase", "stage")
 _HELD_OUT = re.compile(r"\s*(eval(uation)?|val(id(ation)?)?|test|dev)\s*", re.IGNORECASE)
+_HELD_OUT_FLAG = re.compile(r"is[\W_]?(eval(uation)?|val(idation)?|test)", re.IGNORECASE)
+_SETTING = re.compile(
+    r"(run|experiment|image|img)s?[\W_]?(id|name|path|url)?|system([\W_]?prompt)?", re.IGNORECASE
+)
+_LABELLED = re.compile(r"(.*[A-Za-z][-_ ]?)([0-9]{1,15})")
 _IF_ONE_POLICY = "If one policy wrote them all, say so with --column step= and no name."
 
 
 def describe(head: Sequence[Row], given: Roles, file: Path) -> Format:
     """From the first rows: which nested fields to lift, and whether a row holds many rollouts."""
     columns = list(dict.fromkeys(name for row in head for name in row.cells))
+    decode = _decode_rewards(columns, given)
+    head = [each for row in head for each in decode(Row(row.place, dict(row.cells)))]
     fields = list(dict.fromkeys(path for row in head for path in paths(row.cells)))
     named = [name for names in given.values() for name in names if "." in name]
     nested = [path for path in fields if path not in columns and path not in named]
@@ -44,7 +51,7 @@ def describe(head: Sequence[Row], given: Roles, file: Path) -> Format:
         if isinstance(_first(head, path), int | float)
     ]
     found = roles.candidates([*columns, *named, *times, *parts], given)
-    steps = [*(lift(path, keeps=True) for path in times), *map(lift, [*named, *parts])]
+    steps = [decode, *(lift(path, keeps=True) for path in times), *map(lift, [*named, *parts])]
     if len(found["text"]) == 1:
         (text,) = found["text"]
         steps.append(_spread_rollouts(text, found["total"] + found["reward"] + found["advantage"]))
@@ -52,6 +59,23 @@ def describe(head: Sequence[Row], given: Roles, file: Path) -> Format:
             steps.append(_take_prompt(text))
     has_step_in_path = not found["step"] and "step" not in given and step_of(file) is not None
     return Format("table", (), steps, partial(_understand, given, fields), has_step_in_path)
+
+
+def _decode_rewards(columns: list[str], given: Roles) -> Step:
+    """A CSV spells a dict of rewards as text."""
+    found = roles.candidates(columns, given)
+    mapped = [name for role in ("total", "reward") for name in given.get(role, ())]
+    names = {*found["total"], *(name.split(".")[0] for name in mapped)}
+
+    def step(row: Row) -> Iterator[Row]:
+        for name in names:
+            cell = row.cells.get(name)
+            if isinstance(cell, str) and cell.startswith("{"):
+                value = chats.parsed(cell)
+                row.cells[name] = value if isinstance(value, dict) else cell
+        yield row
+
+    return step
 
 
 def _first(head: Sequence[Row], path: str) -> Any:
@@ -102,6 +126,8 @@ def _understand(given: Roles, fields: list[str], rows: Table, files: Sequence[Pa
         del found["step"][1:]
     is_grouped_by_row = SHARED in rows.columns and not found["group"]
     shared = {"group": [SHARED]} if is_grouped_by_row else {}
+    rewards = found["total"] + found["reward"]
+    _require_no_spelled_lists(rows, rewards or roles.candidates(columns, given)["total"])
     roles.require_settled(found | shared, columns, given, dict.fromkeys([*fields, *columns]))
     role = {name: names[0] for name, names in found.items() if names}
     label = role.get("group") or role.get("prompt")
@@ -112,7 +138,7 @@ def _understand(given: Roles, fields: list[str], rows: Table, files: Sequence[Pa
         rows=rows,
         text=role["text"],
         prompt=role.get("prompt"),
-        steps=cells.whole_numbers(rows, role["step"]) if "step" in role else None,
+        steps=_steps(rows, role["step"]) if "step" in role else None,
         groups=groups,
         used=found["step"],
     )
@@ -120,10 +146,34 @@ def _understand(given: Roles, fields: list[str], rows: Table, files: Sequence[Pa
         _require_one_policy(source, len(files))
     if "group" in role and "prompt" in role and "group" not in given:
         _require_one_prompt(source, role["group"])
+    if label and not is_grouped_by_row and "group" not in given:
+        _require_one_setting(source, label)
     notes += [coded("grouped_by_row")] if is_grouped_by_row else []
     shown = (f"{name} from {', '.join(names)}" for name, names in found.items() if names)
     source.inferred += [coded("roles", roles="; ".join(shown)), *notes]
-    return _with_numbers(source, role, found["reward"])
+    source = _with_numbers(source, role, found["reward"])
+    if "text" not in given and "prompt" not in role:
+        _require_texts_differ(source)
+    return source
+
+
+def _steps(rows: Table, name: str) -> np.ndarray:
+    """Labels such as "checkpoint-100" give their numbers, and fractional epochs their order."""
+    if (labelled := _labelled_numbers(rows.columns[name])) is not None:
+        return labelled
+    if "epoch" in name.casefold():
+        epochs = cells.numbers(rows, name)
+        if np.isfinite(epochs).all() and (epochs % 1).any():
+            return np.unique(epochs, return_inverse=True)[1]
+    return cells.whole_numbers(rows, name)
+
+
+def _labelled_numbers(column: list[Any]) -> np.ndarray | None:
+    """None unless every cell is the same words and then a number."""
+    found = {cell: m for cell in set(column) if (m := _LABELLED.fullmatch(str(cell)))}
+    if len(found) < len(set(column)) or len({match[1] for match in found.values()}) != 1:
+        return None
+    return np.array([int(found[cell][2]) for cell in column])
 
 
 def _with_numbers(source: Imported, role: dict[str, str], rewards: list[str]) -> Imported:
@@ -148,10 +198,24 @@ def _without_evaluations(rows: Table) -> tuple[Table, list[Coded]]:
     for name, column in rows.columns.items():
         values = {str(cell): cell for cell in set(column)} if name.lower() in _PHASES else {}
         held_out = {cell for text, cell in values.items() if _HELD_OUT.fullmatch(text)}
-        if held_out and any(text.strip().lower() in ("train", "training") for text in values):
+        has_training = any(text.strip().lower() in ("train", "training") for text in values)
+        if _HELD_OUT_FLAG.fullmatch(name):
+            held_out = {cell for cell in column if str(cell).lower() in ("true", "1", "1.0")}
+            has_training = not held_out.issuperset(column)
+        if held_out and has_training:
             kept = np.array([cell not in held_out for cell in column])
             return rows.take(kept), [coded("rows_held_out", count=int(np.sum(~kept)), column=name)]
     return rows, []
+
+
+def _require_no_spelled_lists(rows: Table, rewards: list[str]) -> None:
+    first = rows[0]
+    for name in rewards:
+        if isinstance(cell := first.cells.get(name), str) and cell.startswith("["):
+            raise InputError(
+                f"{first.place}: {name!r} is a list that was saved as text. Save the table as "
+                "JSON Lines or Parquet, which keep lists, or with a row for each completion."
+            )
 
 
 def _require_one_policy(source: Imported, files: int) -> None:
@@ -165,7 +229,8 @@ def _require_one_policy(source: Imported, files: int) -> None:
     doubtful = [
         name
         for name, column in source.rows.columns.items()
-        if roles.may_name_the_step(name) and cells.is_numeric(column)
+        if roles.may_name_the_step(name)
+        if cells.is_numeric(column) or _labelled_numbers(column) is not None
         if len(set(zip(source.groups, column, strict=True))) > len(groups)
     ]
     if doubtful:
@@ -184,8 +249,7 @@ def _require_one_policy(source: Imported, files: int) -> None:
 
 def _require_one_prompt(source: Imported, column: str) -> None:
     """A column called "group" may hold a subject or a data source."""
-    steps = [0] * len(source.rows) if source.steps is None else source.steps.tolist()
-    keys = list(zip(steps, source.groups, strict=True))
+    keys = _group_keys(source)
     prompts = len(set(zip(keys, source.rows.columns[str(source.prompt)], strict=True)))
     if 1.5 * len(set(keys)) <= prompts <= len(keys) / 2:
         raise InputError(
@@ -193,3 +257,36 @@ def _require_one_prompt(source: Imported, column: str) -> None:
             f"that were compared. Choose with --column group=NAME: {column!r} if it does, or "
             f"{source.prompt!r} if they share a prompt."
         )
+
+
+def _require_one_setting(source: Imported, label: str) -> None:
+    """Rollouts of other runs, or about other images, share a prompt and were never compared."""
+    for name in filter(_SETTING.fullmatch, source.rows.columns):
+        keys = _group_keys(source)
+        parts = len(set(zip(keys, map(str, source.rows.columns[name]), strict=True)))
+        if len(set(keys)) < parts <= len(keys) / 2:
+            raise InputError(
+                f"Rows of one step that share {label!r} differ in {name!r}, so they may not have "
+                "been compared. Give each run a file of its own, or name what the compared rows "
+                f"share with --column group=NAME: {label!r} if that is all."
+            )
+
+
+def _require_texts_differ(source: Imported) -> None:
+    """A column called "text" may hold the question."""
+    keys = _group_keys(source)
+
+    def varies(column: list[Any]) -> bool:
+        return len(set(zip(keys, map(str, column), strict=True))) > len(set(keys))
+
+    rewards = (values.tolist() for values in source.rewards.values())
+    if not varies(source.rows.columns[source.text]) and any(map(varies, rewards)):
+        raise InputError(
+            f"{source.text!r} is the same throughout each group while the rewards differ, so it "
+            "may be the prompt. Name the completions with --column text=NAME."
+        )
+
+
+def _group_keys(source: Imported) -> list[tuple[int, Hashable]]:
+    steps = [0] * len(source.rows) if source.steps is None else source.steps.tolist()
+    return list(zip(steps, source.groups, strict=True))
