@@ -147,6 +147,7 @@ def batch_budget(
     present = by_group[~np.isnan(by_group)]
     varying = np.count_nonzero(present != np.median(present)) if len(present) else 0
     if not run.updates.are_weighted:
+        predicted = np.full(1, np.nan)
         outcome = closure.undetermined(say("unweighted" if len(run.updates) else "no_prediction"))
     elif varying < closure.FEWEST_VARYING_GROUPS:
         outcome = closure.undetermined(say("rarely_varies"))
