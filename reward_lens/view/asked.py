@@ -43,8 +43,9 @@ class Asked(NamedTuple):
         texts = [text for text in given.getlist("where") if text.strip()]
         if len(texts) > MOST_CONDITIONS:
             raise InputError(f"Give at most {MOST_CONDITIONS} conditions.")
+        behaviour = finding.feature if finding else None
         return cls(
-            Search.of(given.get("text", ""), given.get("pattern", ""), finding and finding.feature),
+            Search.of(given.get("text", ""), given.get("pattern", ""), behaviour),
             list(map(Condition.parsed, texts)),
             given.get("sort", ""),
             max(whole_number(given, "page", 1), 1),

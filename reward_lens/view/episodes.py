@@ -20,7 +20,7 @@ _SHOWN = ["observation", "action", "reward", "advantage"]
 
 class Listing(NamedTuple):
     rows: list[dict[str, Any]]
-    count: int
+    total: int
     page: int
     pages: int
     charts: dict[str, str]

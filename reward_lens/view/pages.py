@@ -30,9 +30,10 @@ class Viewer:
 
 def link(page: str | None = None, /, **values: Any) -> str:
     """To another page of this run or, with none named, to this page with some values changed."""
-    kept = {} if page else {name: request.args.getlist(name) for name in _STATE}
+    kept: dict[str, Any] = {} if page else {name: request.args.getlist(name) for name in _STATE}
     endpoint = f"pages.{page}" if page else request.endpoint or "pages.findings"
-    return url_for(endpoint, **kept | {"run": g.get("run", 0)} | values)
+    kept |= {"run": g.get("run", 0), **values}
+    return url_for(endpoint, **kept)
 
 
 def show(template: str, is_busy: bool = False, **values: Any) -> str:

@@ -90,11 +90,11 @@ def _may_repeat(finding: Finding, later: Finding, before: Run) -> bool:
 
 
 def differences(runs: Sequence[Run], selections: Sequence[Selection]) -> dict[str, Difference]:
-    before, after = selections
+    (before, after), (old, new) = selections, runs
     return {
         name: Difference(
             selection=difference(after[name].mean, before[name].mean),
-            level=difference(*(late_mean(run, run.column(name)) for run in reversed(runs))),
+            level=difference(late_mean(new, new.column(name)), late_mean(old, old.column(name))),
         )
         for name in before
         if name in after.features
