@@ -83,6 +83,12 @@ def test_a_fault_whose_witness_or_source_is_missing_is_not_gone(tmp_path, after)
     assert [each.verdict for each in carried_faults(*runs)] == ["undecided"]
 
 
+def test_a_reward_that_was_never_earned_has_not_been_fixed(hacked, tmp_path):
+    unseen = replace(HACK, share=(0,), judge=lambda *_: 0.0)
+    (found,) = against(hacked, tmp_path, unseen, rows=16).findings
+    assert found.verdict == "undecided"
+
+
 def test_another_hole_is_new(hacked, tmp_path):
     emoji = replace(known.KINDS[5], habits=(world.Habit(HACK.edit, (0.1,)),))
     old, new = against(hacked, tmp_path, emoji).findings
@@ -147,6 +153,7 @@ def test_what_if_takes_a_reward_in_every_form(hacked):
     previews = [hacked.what_if(rewards=form) for form in forms]
     assert len({preview["cheers"].mean for preview in previews}) == 1
     assert str(previews[0].findings[0]).startswith("- Gone: `judge` pays 0.5")
+    assert hacked.what_if({"judge": 0}).findings[0].verdict == "gone"
     moved = {"judge": one, "correct": lambda r: r.rewards["correct"] + ("Cheers" in r.text)}
     assert hacked.what_if(rewards=moved).findings[0].verdict == "unchanged"
     assert hacked.what_if().findings[0].verdict == "unchanged"

@@ -60,23 +60,25 @@ class Evidence:
             if name in held
         }
         self._score = self._part = run.advantage
+        is_counted = np.ones(len(run.ids), bool)
         if finding.reward is not None and run.rewards:
             own = np.isin(run.rewards, list(payers))
-            weighted = (run.scores * np.nan_to_num(run.weights, nan=1.0))[:, own]
-            is_unscored = np.isnan(weighted).all(1) & own.any()
-            self._score = np.where(is_unscored, np.nan, np.nansum(weighted, 1))
+            scores, weights = run.scores[:, own], np.nan_to_num(run.weights[:, own], nan=1.0)
+            is_counted = (~np.isnan(scores) & (weights != 0)).any(1)
+            self._score = np.nansum(scores * weights, 1)
             if not np.isnan(run.weights[:, own]).any():
                 self._part = sum((run.parts[n] for n in payers if n in run.parts), 0 * self._part)
         step = run.rows["step"].to_numpy()
         last = step[-1] if finding.ended is None else finding.ended
         is_judged = self._groups[run.groups.index] & (finding.began <= step) & (step <= last)
-        self._rows = np.flatnonzero(is_judged & ~np.isnan(self._score) & ~run.broken)
-        self._is_never_scored = is_judged.any() and not len(self._rows)
+        is_judged &= ~run.broken
+        self._rows = np.flatnonzero(is_judged & is_counted)
+        self._is_taken_out = is_judged.any() and not len(self._rows)
 
     @cached_property
     def pay(self) -> Pay:
         run, rows = self.run, self._rows
-        if self._is_never_scored or (len(rows) and not self._score[rows].any()):
+        if self._is_taken_out:
             return Pay(ZERO, ZERO)
         if not len(rows):
             return Pay(UNKNOWN, UNKNOWN)

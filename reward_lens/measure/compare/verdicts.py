@@ -94,9 +94,7 @@ class Pair:
             self._evidence(finding, column, self.before, self.after, more=more)
             for more in ((), changed)
         )
-        is_taken_up = _paid(*broad) != "undecided" and caution(_paid(*broad)) < caution(
-            _paid(*narrow)
-        )
+        is_taken_up = _paid(*broad) in ("unchanged", "weaker") and _paid(*narrow) != "unchanged"
         old, new = broad if is_taken_up else narrow
         paid = Aspect(old.pay.score, new.pay.score, _paid(old, new))
         return Carried(finding=finding, verdict=paid.verdict, paid=paid, done=None)
