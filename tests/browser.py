@@ -22,6 +22,7 @@ def opened(target, width=1100):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program)
         page = browser.new_page(offline=not is_served, viewport={"width": width, "height": 900})
+        page.set_default_timeout(120_000)  # other tests keep the cores busy
         events = []
         for event in ("console", "pageerror", "dialog", "requestfailed"):
             page.on(event, lambda what: events.append(what))

@@ -70,7 +70,7 @@ def test_a_broken_grader_is_one_click_from_the_command_in_light_and_dark(tmp_pat
             address = process.stdout.readline().strip()
             assert address.startswith("http://127.0.0.1:")
             with browser.opened(address, 1366) as (page, events):
-                page.click("text=A group that shows it", timeout=120_000)
+                page.click("text=A group that shows it")
                 page.wait_for_url("**/group?*")
                 assert "source: code" in page.inner_text("body")
                 gold = re.search(r"answer: (\d+)", page.inner_text("body"))[1]

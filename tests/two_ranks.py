@@ -23,7 +23,7 @@ from reward_lens.recorder.language import examiner
 from reward_lens.recorder.language.watch import Watch
 from reward_lens.tap.trl import hearing
 from reward_lens.tap.trl.rollouts import RolloutRows
-from rigs import oracle, ranks, sampler
+from rigs import oracle, sampler
 
 # Three groups of eight on two ranks, so the middle group straddles them.
 SETTINGS = {"per_device_train_batch_size": 12, "max_steps": 16, "learning_rate": 1e-5}
@@ -114,7 +114,6 @@ def train(folder, engine, case):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     folder, engine = Path(sys.argv[1]), sys.argv[2]
-    ranks.take_turns()
     distributed.init_process_group("gloo")
     gc.freeze()
     schedule.FEWEST_PROBES = 5

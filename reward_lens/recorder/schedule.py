@@ -101,9 +101,10 @@ def _affordable(batches: int, costs: Costs) -> Plan:
         budgeted = _inner(count, spans)
         # A short run cannot afford even its budgets, and is not denied the cheap probes for that.
         left = max(allowance - len(budgeted) * each, allowance * FOR_BUDGETS)
-        rides = min(spans, int(left * FOR_RIDES / costs.ride))
-        probed = _ridden(rides, spans) | budgeted
-        rescued = min(1.0, (left - rides * costs.ride) / costs.scoring / max(rides, 1))
+        rides = min(spans, left * FOR_RIDES / costs.ride)
+        probed = _ridden(int(rides), spans) | budgeted
+        probes = max(min(2 * len(probed), spans), 1)
+        rescued = min(1.0, (left - rides * costs.ride) / costs.scoring / probes)
     is_thinned = len(probed) < spans
     note = coded("thinned", count=len(probed), spans=spans) if is_thinned else None
     return Plan(batches, probed, budgeted, rescued, note)

@@ -90,7 +90,7 @@ class Results:
         return [
             f"{name}={value}"
             for name, values in distinct.items()
-            if 1 < len(values) <= MOST_SOURCES
+            if 1 < len(values) <= MOST_SOURCES and name.isprintable()
             for value in sorted(values.to_pylist())
         ]
 

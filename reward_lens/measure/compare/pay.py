@@ -41,7 +41,7 @@ class Evidence:
     Args:
         amounts: Of the behaviour, in each of the run's rollouts.
         payers: The rewards whose weighted sum is judged.
-        held: Those that are held fixed, along with length.
+        held: Those that are held fixed, along with length if it `holds_length`.
     """
 
     def __init__(
@@ -51,8 +51,9 @@ class Evidence:
         amounts: np.ndarray,
         payers: Collection[str],
         held: Collection[str],
+        holds_length: bool,
     ) -> None:
-        self.run, self._amounts = run, amounts
+        self.run, self._amounts, self._holds_length = run, amounts, holds_length
         self._groups = groups_in(run.rows, run.groups, finding.where)
         self._columns: dict[str | None, np.ndarray] = {
             name: scores
@@ -91,7 +92,9 @@ class Evidence:
             held=list(self._columns),
             roles=Roles([], [], []),
         )
-        fit = target.fit(np.hstack([target.others, target.length]))
+        fit = target.fit(
+            np.hstack([target.others, target.length]) if self._holds_length else target.others
+        )
         own = fit.own(self._amounts[rows])
         if (contrast := own @ own) < LEAST_CONTRAST or fit.dof < 2:
             return Pay(UNKNOWN, UNKNOWN)

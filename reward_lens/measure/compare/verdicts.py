@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ Verdict = Literal["gone", "weaker", "unchanged", "new", "undecided"]
 
 # As shares of what it was. The margins also allow for a finding's fit to its own run.
 TRACE, GONE, HALF, WEAKER = 0.1, 0.25, 0.5, 0.75
+ROUNDING = 1e-4
 
 
 class Side(NamedTuple):
@@ -123,10 +125,13 @@ class Pair:
         held = set(Roles.of(home.run).checks) - payers
         # Pay that begins late in one run will do so in its repeat, which must be judged from then.
         there = again or (replace(finding, began=0, ended=None) if self._is_continued else finding)
-        return [
-            Evidence(side.run, extent, side.amounts[:, column], payers, held)
+        own, other = (
+            partial(Evidence, side.run, extent, side.amounts[:, column], payers, held)
             for side, extent in ((home, finding), (away, there))
-        ]
+        )
+        # Length may explain the whole reward, and the finding was then made without it.
+        holds_length = not abs(own(True).pay.score.value) < ROUNDING * abs(finding.pay.value)
+        return [own(holds_length), other(holds_length)]
 
 
 _BACKWARDS: dict[Verdict, Verdict] = {
