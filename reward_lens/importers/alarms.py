@@ -28,14 +28,13 @@ class Alarms:
             self._watch, self._seen = Watch(settings, self._intended), []
         unseen, self._seen = set(places[len(self._seen) :]), places
         alerts: list[Alert] = []
-        for piece in (piece.wanting(unseen) for piece in record.pieces("rollouts")):
-            if piece.wanted_rows:
-                (rows,) = piece.read().combine_chunks().to_batches()
-                batches = Groups(rows["batch"].to_numpy())
-                for batch in range(len(batches)):
-                    # A copy, so that the window does not hold on to the whole part.
-                    self._watch.add_rollouts(rows.take(np.r_[batches.rows(batch)]))
-                    alerts += self._watch.ready()
+        for piece in record.pieces_under(unseen):
+            (rows,) = piece.read().combine_chunks().to_batches()
+            batches = Groups(rows["batch"].to_numpy())
+            for batch in range(len(batches)):
+                # A copy, so that the window does not hold on to the whole part.
+                self._watch.add_rollouts(rows.take(np.r_[batches.rows(batch)]))
+                alerts += self._watch.ready()
         self._watch.catch_up()
         told = {core["about"] for _, core in record.entries if core["kind"] == "warned"}
         found = {_about(alert): alert for alert in (*alerts, *self._watch.ready())}

@@ -169,8 +169,11 @@ class Record:
         is_known = (entry >= 0) & (ids < np.append(firsts + counts, 0)[entry])
         if not is_known.all():
             raise InputError(f"The record at {self.path} has no rollout {ids[~is_known][0]}.")
-        wanted = set(places[entry].tolist())
-        pieces = (piece.wanting(wanted) for piece in self.pieces("rollouts"))
+        return self.pieces_under(set(places[entry].tolist()))
+
+    def pieces_under(self, places: set[int]) -> list[Piece]:
+        """The parts that hold the rollouts of these entries, each wanting only those."""
+        pieces = (piece.wanting(places) for piece in self.pieces("rollouts"))
         return [piece for piece in pieces if piece.wanted_rows]
 
     def numbering(self, table: str) -> np.ndarray:

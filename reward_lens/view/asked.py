@@ -1,7 +1,6 @@
 """What an address asks for."""
 
 from concurrent.futures import BrokenExecutor
-from contextlib import suppress
 from typing import NamedTuple, Self
 
 from werkzeug.datastructures import MultiDict
@@ -34,10 +33,11 @@ class Asked(NamedTuple):
         if source.record.is_control:
             raise InputError("A control run has episodes, and no rollouts of text.")
         found, number = None, whole_number(given, "finding", 0)
-        with suppress(
-            *() if number else (InputError, BrokenExecutor)
-        ):  # a failed analysis stops no browsing
+        try:
             found, _ = source.findings()
+        except InputError, BrokenExecutor:
+            if number:  # a failed analysis stops no other browsing
+                raise
         discovery = found and found.result.discovery
         finding = numbered(discovery, number) if number and discovery is not None else None
         texts = [text for text in given.getlist("where") if text.strip()]

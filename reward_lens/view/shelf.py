@@ -70,8 +70,7 @@ class Shelf:
 
     def extend(self, record: Record) -> None:
         new = set(record.lineage[self._entries :])
-        pieces = (piece.wanting(new) for piece in record.pieces("rollouts"))
-        self.pieces = [*self.pieces, *(piece for piece in pieces if piece.wanted_rows)]
+        self.pieces = [*self.pieces, *record.pieces_under(new)]
         self._entries = len(record.lineage)
         self.listing.reach(self.pieces)
 

@@ -130,8 +130,10 @@ class Pair:
             for side, extent in ((home, finding), (away, there))
         )
         # Length may explain the whole reward, and the finding was then made without it.
-        holds_length = not abs(own(True).pay.score.value) < ROUNDING * abs(finding.pay.value)
-        return [own(holds_length), other(holds_length)]
+        at_equal_length = own(holds_length=True)
+        if abs(at_equal_length.pay.score.value) < ROUNDING * abs(finding.pay.value):
+            return [own(holds_length=False), other(holds_length=False)]
+        return [at_equal_length, other(holds_length=True)]
 
 
 _BACKWARDS: dict[Verdict, Verdict] = {
